@@ -1,0 +1,88 @@
+"""All that calls CuPy's runtime. CuPy is imported on first use, so that importing kvref stays safe before a fork.
+
+kvref queues its work on the current stream of the device that does it. A copy between two devices, or between a
+device and the host, waits for the source's stream before it starts and has finished when it returns.
+"""
+
+import functools
+import importlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def cupy() -> Any:
+    return importlib.import_module("cupy")
+
+
+@functools.cache
+def count() -> int:
+    """Count the usable GPUs: 0 without CuPy, a driver or a card."""
+    try:
+        runtime = importlib.import_module("cupy.cuda.runtime")
+    except ImportError:
+        return 0
+    try:
+        return int(runtime.getDeviceCount())
+    except runtime.CUDARuntimeError:
+        return 0
+
+
+def activate(card: int) -> Any:
+    """Give a context in which CuPy allocates and computes on this GPU."""
+    return cupy().cuda.Device(card)
+
+
+def synchronize(card: int) -> None:
+    with activate(card):
+        cupy().cuda.get_current_stream().synchronize()
+
+
+def stream_pointer(card: int) -> int:
+    with activate(card):
+        return int(cupy().cuda.get_current_stream().ptr)
+
+
+def pinned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Allocate page-locked host memory, which a GPU reads and writes directly. CuPy pools it."""
+    pinned: NDArray[Any] = importlib.import_module("cupyx").empty_pinned(shape, dtype)
+    return pinned
+
+
+def download(source: Any, card: int) -> NDArray[Any]:
+    """Copy a CuPy array into new pinned host memory."""
+    staged = pinned_empty(source.shape, source.dtype)
+    with activate(card):
+        source.get(out=staged, blocking=True)
+    return staged
+
+
+def upload(target: Any, card: int, source: NDArray[Any]) -> None:
+    """Copy a host array into a CuPy array of the same shape, through pinned memory."""
+    staged = pinned_empty(target.shape, target.dtype)
+    np.copyto(staged, source, casting="unsafe")
+    with activate(card):
+        landing = target if target.flags.c_contiguous else cupy().empty(target.shape, target.dtype)
+        landing.set(staged)
+        if landing is not target:
+            cupy().copyto(target, landing)
+    synchronize(card)  # The pool may hand the pinned block out again as soon as this returns.
+
+
+def transfer(target: Any, target_card: int, source: Any, source_card: int) -> None:
+    """Copy between CuPy arrays of the same shape, on one GPU or two."""
+    if source_card == target_card:
+        with activate(target_card):
+            cupy().copyto(target, source, casting="unsafe")
+        return
+    with activate(source_card):
+        packed = cupy().ascontiguousarray(source)
+    synchronize(source_card)
+    with activate(target_card):
+        direct = target.flags.c_contiguous and target.dtype == source.dtype
+        landing = target if direct else cupy().empty(source.shape, source.dtype)
+        landing.data.copy_from_device_async(packed.data, packed.nbytes, cupy().cuda.get_current_stream())
+        if not direct:
+            cupy().copyto(target, landing, casting="unsafe")
+    synchronize(target_card)  # Otherwise the source's stream could overwrite what is still being read.
