@@ -1,0 +1,5 @@
+import sys
+
+from kvproof.cli import main
+
+sys.exit(main())

@@ -1,0 +1,185 @@
+"""What became of each cell since the previous run, told from the runs of one lineage, oldest first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from kvproof.archive.circumstances import Change, Circumstances, changes, circumstances
+from kvproof.archive.store import Archive, lineage, order
+from kvproof.model.record import Result, Run, RunRecord
+from kvproof.model.storage import to_json
+
+Kind = Literal["new failure", "gone", "flaky", "still failing", "still gone", "fixed"]
+KINDS: tuple[Kind, ...] = ("new failure", "gone", "flaky", "still failing", "still gone", "fixed")
+
+# Pass, fail, pass is a bug and its fix. One more turn within the window makes the cell flaky.
+FLAKY_TURNS = 3
+FLAKY_WINDOW_RUNS = 10
+STILL_GONE_RUNS = 7
+_FORGET_AFTER_RUNS = 60
+
+
+@dataclass(frozen=True)
+class Move:
+    """What became of one cell. `result` is its latest, which for a missing cell comes from an earlier run."""
+
+    kind: Kind
+    result: Result
+    regression: bool = False
+    detail: str = ""
+    since: Run | None = None  # where the failure or the absence began, if before this run
+    last_pass: Run | None = None
+
+
+@dataclass(frozen=True)
+class Triage:
+    previous: Run | None
+    moves: list[Move]
+    changes: list[Change]
+    problems: list[str] = field(default_factory=list)  # archive entries that could not be read
+
+    @property
+    def regressions(self) -> int:
+        return sum(move.regression for move in self.moves)
+
+    def of_kind(self, kind: Kind) -> list[Move]:
+        return [move for move in self.moves if move.kind == kind]
+
+
+@dataclass(slots=True)
+class _Cell:
+    latest: Result
+    seen_in: int  # the number of the last run that had a result for it
+    judged: Result | None = None  # its latest result that was neither a skip nor an error
+    last_pass: Run | None = None
+    # Where each open trouble began, by verdict, cause and planted fault. A night without a verdict closes none.
+    troubles: dict[tuple[str, str | None, str | None], Run] = field(default_factory=dict)
+    turns: tuple[int, ...] = ()  # the recent runs in which it turned from good to bad, or back
+    good: bool | None = None  # in the last run that judged it and had no planted fault
+    lost: tuple[int, Run] | None = None  # the run since which it is skipped or missing
+
+
+class Tracker:
+    """Follows every cell through a lineage. Time is linear in the runs, and memory does not grow with them."""
+
+    def __init__(self) -> None:
+        self._cells: dict[str, _Cell] = {}
+        self._number = 0
+        self._previous: Run | None = None
+        self._circumstances: Circumstances = {}
+
+    def add(self, record: RunRecord) -> Triage:
+        """Take in the next run, and return its triage."""
+        self._number += 1
+        moves = list(self._moves(record))
+        now = circumstances(record)
+        triage = Triage(self._previous, moves, changes(self._circumstances, now) if self._previous else [])
+        self._previous, self._circumstances = record.run, now
+        return triage
+
+    def _moves(self, record: RunRecord) -> Iterator[Move]:
+        run, number = record.run, self._number
+        for result in record.results:
+            if (cell := self._cells.get(result.id)) is None:
+                cell = self._cells[result.id] = _Cell(result, number)
+            if result.verdict != "error" and cell.troubles:
+                cell.troubles = {key: since for key, since in cell.troubles.items() if key[0] != "error"}
+            if result.verdict == "skip":
+                move = self._lose(cell, result, run, f"judged before, and now skipped: {result.message}")
+            else:
+                follow = self._fail if result.verdict in ("fail", "error") else self._pass
+                move, cell.lost = follow(cell, result, run), None
+            cell.latest, cell.seen_in = result, number
+            if move:
+                yield move
+        for name, cell in [item for item in self._cells.items() if item[1].seen_in != number]:
+            if cell.judged is None or number - cell.seen_in > _FORGET_AFTER_RUNS:
+                del self._cells[name]
+            elif move := self._lose(cell, cell.judged, run, "judged before, and now without a result"):
+                yield move
+
+    def _turns_often(self, cell: _Cell, run: Run, *, good: bool) -> bool:
+        """Note the cell's outcome, and say whether it has just turned once too often. A planted fault is no turn."""
+        if run.fault:
+            return False
+        turned, cell.good = cell.good not in (None, good), good
+        if turned:
+            cell.turns = (*(turn for turn in cell.turns if turn > self._number - FLAKY_WINDOW_RUNS), self._number)
+        return turned and len(cell.turns) >= FLAKY_TURNS
+
+    def _fail(self, cell: _Cell, result: Result, run: Run) -> Move:
+        # A failure under a planted fault must not make the same failure look old when it turns up for real.
+        real, own = (result.verdict, result.cause, None), (result.verdict, result.cause, run.fault)
+        since = cell.troubles.get(real) or cell.troubles.get(own)
+        if since is None:
+            cell.troubles[own] = run
+        before = cell.judged
+        move = Move(
+            "still failing" if since else "new failure", result, not since, since=since, last_pass=cell.last_pass
+        )
+        if not since and before and before.verdict != "pass":
+            move = replace(move, detail=f"was {before.verdict} ({before.cause})")
+        if result.verdict == "error":
+            return move
+        cell.judged = result
+        turns_often = self._turns_often(cell, run, good=False)
+        if result.flaky:
+            return replace(move, kind="flaky", detail="failed, then passed in a fresh world")
+        return replace(move, kind="flaky", detail="failed, and keeps changing between runs") if turns_often else move
+
+    def _pass(self, cell: _Cell, result: Result, run: Run) -> Move | None:
+        """Handle each verdict that fails no run: pass, warn and known."""
+        before, troubles, last_pass = cell.judged, cell.troubles, cell.last_pass
+        cell.judged = result
+        turns_often = self._turns_often(cell, run, good=result.verdict != "known")
+        if troubles:
+            cell.troubles = {}
+        if result.verdict == "known":
+            if since := next((since for key, since in troubles.items() if key[0] == "fail"), None):
+                return Move("still failing", result, detail="now a known failure", since=since, last_pass=last_pass)
+            return None
+        cell.last_pass = run
+        if before is not None and before.verdict in ("fail", "known"):
+            if before.flaky or turns_often:
+                return Move("flaky", result, detail="passed, which does not show that it is fixed")
+            return Move("fixed", result, detail=f"was {before.verdict} ({before.cause})")
+        if cell.latest.verdict == "error":
+            return Move("fixed", result, detail=f"was error ({cell.latest.cause})")
+        return None
+
+    def _lose(self, cell: _Cell, result: Result, run: Run, how: str) -> Move | None:
+        if cell.judged is None:
+            return None
+        # A cell that a narrowed or faulted run left out is missed afresh by the first ordinary run without it.
+        if cell.lost is None or (_is_special(cell.lost[1]) and not _is_special(run)):
+            cell.lost = (self._number, run)
+            return Move("gone", result, True, how)
+        number, since = cell.lost
+        return Move("still gone", result, False, how, since) if self._number - number < STILL_GONE_RUNS else None
+
+
+def _is_special(run: Run) -> bool:
+    return bool(run.selection or run.fault)
+
+
+def compare(old: RunRecord, new: RunRecord) -> Triage:
+    tracker = Tracker()
+    tracker.add(old)
+    return tracker.add(new)
+
+
+def archive_and_triage(record: RunRecord, folder: Path, *, evidence_from: Path) -> Triage:
+    """Add a run to the archive in `folder`, and triage it against the runs of its lineage that started earlier."""
+    archive = Archive(folder)
+    # The stored form is compared with the stored forms: saving respells what is not valid Unicode.
+    record = msgspec.json.decode(to_json(record), type=RunRecord)
+    archive.add(record, evidence_from=evidence_from)
+    run, tracker = record.run, Tracker()
+    entries = archive.lineages().get(lineage(run), [])
+    earlier = [entry for entry in entries if order(entry.run) < order(run)]
+    for _, past in archive.records(earlier):
+        tracker.add(past)
+    return replace(tracker.add(record), problems=archive.problems)

@@ -1,0 +1,89 @@
+"""What a check is: a function from a stage and a choice on each of its axes to the scenarios that provoke a bug."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from kvproof.guest.contract import Unobservable
+from kvproof.model.offer import Offer
+from kvproof.model.scenario import Play, Scenario
+
+
+@dataclass(frozen=True)
+class Stage:
+    """All that a check may know: a world's size, what its driver declares, and a seed. It has no target's name."""
+
+    offer: Offer
+    devices: int
+    workers: int
+    seed: int = 0
+
+    @property
+    def ranks(self) -> int:
+        return self.offer.layout(self.devices, self.workers)[0]
+
+    @property
+    def rank_devices(self) -> int:
+        return self.offer.layout(self.devices, self.workers)[1]
+
+    @property
+    def replicas(self) -> int:
+        return self.devices * self.workers
+
+    def offers(self, feature: str) -> bool:
+        return feature in self.offer.features
+
+    def resized(self, devices: int) -> "Stage":
+        return replace(self, devices=devices)
+
+    def play(self, scenario: Scenario) -> Play:
+        return Play(self.devices, self.workers, scenario)
+
+
+# The choices of an axis may depend on the stage. With none there is no cell, and "" does not show in a cell's id.
+Axis = Sequence[str] | Callable[[Stage], Sequence[str]]
+Builder = Callable[..., Scenario | list[Play]]
+
+
+@dataclass(frozen=True)
+class Check:
+    id: str
+    invariants: tuple[str, ...]
+    summary: str
+    contract: str
+    axes: tuple[Axis, ...]
+    builder: Builder
+
+    def variants(self, stage: Stage) -> list[tuple[str, ...]]:
+        return list(itertools.product(*(axis(stage) if callable(axis) else axis for axis in self.axes)))
+
+    def plays(self, stage: Stage, choices: Sequence[str]) -> list[Play]:
+        """Build one cell's scenarios. Raises `Unobservable` where the check cannot see its fact on this stage."""
+        built = self.builder(stage, *choices)
+        return built if isinstance(built, list) else [stage.play(built)]
+
+
+def check(check_id: str, invariants: str, *axes: Axis) -> Callable[[Builder], Check]:
+    """Make a check of a builder. The first line of its docstring is the summary, and the rest the contract."""
+
+    def decorate(builder: Builder) -> Check:
+        summary, _, contract = (inspect.getdoc(builder) or "").partition("\n\n")
+        return Check(check_id, tuple(invariants.split()), summary, " ".join(contract.split()), axes, builder)
+
+    return decorate
+
+
+def require(condition: object, reason: str) -> None:
+    """Skip the cell, for this reason, unless the condition holds."""
+    if not condition:
+        raise Unobservable(reason)
+
+
+def where(condition: Callable[[Stage], object], *choices: str) -> Axis:
+    """Return an axis that has cells only on some stages."""
+    return lambda stage: (choices or ("",)) if condition(stage) else ()
+
+
+SEVERAL_RANKS = where(lambda stage: stage.ranks > 1)
+SEVERAL_REPLICAS = where(lambda stage: stage.replicas > 1)

@@ -1,0 +1,77 @@
+"""Pure functions from scenarios and their histories to a finding, or None for a pass.
+
+A judge raises `CannotTell` where evidence is missing, or its bound could not tell right from wrong.
+"""
+
+from collections.abc import Sequence
+
+from kvproof.checks.judges import lifecycle, stock, store, training
+from kvproof.checks.judges.finding import CutShort, Finding, evidence
+from kvproof.model.errors import CannotTell
+from kvproof.model.history import History, Place
+from kvproof.model.offer import Offer
+from kvproof.model.scenario import LifecycleScenario, Play, Scenario, SettingScenario, StockScenario
+from kvproof.model.store_scenario import Call, StoreScenario
+from kvproof.model.training_scenario import TrainingScenario
+
+__all__ = ["Finding", "judge"]
+
+
+def _judge_setting(play: Play, history: History, offer: Offer) -> Finding | None:
+    assert isinstance(play.scenario, SettingScenario)
+    for rank in range(offer.layout(play.devices, play.workers)[0]):
+        single, here = evidence(history, Place(0, 0, rank, "setting"))
+        if single is None and here is None:
+            raise CannotTell(f"the driver gave no value for {play.scenario.name}")
+        if single != here:
+            where = f"{play.scenario.name} on rank {rank}"
+            message = f"{where} is {here!r} when left unset, and {single!r} on the single-device path"
+            return Finding("default-differs", message, where, repr(here), repr(single))
+    return None
+
+
+def _activity(scenario: Scenario, rank: int, operation: int | None) -> str:
+    if operation is None or operation < 0:
+        return "joining the job" if operation is None else "setting up"
+    if isinstance(scenario, LifecycleScenario):
+        return ", ".join(scenario.calls[: operation + 1])
+    if not isinstance(scenario, StoreScenario | TrainingScenario):
+        return "the scenario"
+    operations = scenario.ranks[rank] if isinstance(scenario, StoreScenario) else scenario.operations
+    if operation >= len(operations):
+        return "closing"
+    if isinstance(call := operations[operation], Call):
+        return f"{call.verb} of key {call.keys[0]!r}" + (f" and {len(call.keys) - 1} more" if call.keys[1:] else "")
+    return f"operation {operation + 1}, {call.__struct_config__.tag}"
+
+
+def _mishap(play: Play, history: History) -> Finding:
+    mishap = history.mishaps[0]
+    if mishap.rank is None:
+        return Finding(mishap.cause, mishap.message)
+    activity = _activity(play.scenario, mishap.rank, mishap.operation)
+    what = f"rank {mishap.rank} raised {mishap.message}" if mishap.cause == "raised" else mishap.message
+    return Finding(mishap.cause, f"in {activity}: {what}", f"rank {mishap.rank}, {activity}")
+
+
+def _compare(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | None:
+    kind = type(plays[0].scenario)
+    if any(type(play.scenario) is not kind for play in plays):
+        raise CannotTell("the plays of one cell must be of one kind")
+    if kind in (TrainingScenario, LifecycleScenario):
+        return (training.judge if kind is TrainingScenario else lifecycle.judge)(plays, histories, offer)
+    one = store.judge if kind is StoreScenario else stock.judge if kind is StockScenario else _judge_setting
+    return next(
+        filter(None, (one(play, history, offer) for play, history in zip(plays, histories, strict=False))), None
+    )
+
+
+def judge(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | None:
+    """Judge a cell. Its plays stop at the first mishap; a wrong value that came before that is the better finding."""
+    if len(histories) < len(plays) and not (histories and histories[-1].mishaps):
+        raise CannotTell("a scenario was not played")
+    try:
+        finding = _compare(plays, histories, offer)
+    except CutShort:
+        finding = None
+    return finding or (_mishap(plays[len(histories) - 1], histories[-1]) if histories[-1].mishaps else None)

@@ -1,0 +1,161 @@
+"""Explains a wrong training step: it reruns the oracle with one mistake at a time, until one gives what was seen."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import dropwhile, islice
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from kvproof.checks.judges.compare import factor, lost_precision, mismatch, not_finite, world_sizes, wrong_tail
+from kvproof.checks.judges.finding import CutShort
+from kvproof.checks.judges.guesses import Guess, Scene, guesses, without
+from kvproof.checks.judges.timeline import Moment, moments
+from kvproof.guest import recipes
+from kvproof.model import training_scenario as ops
+from kvproof.model.errors import CannotTell
+from kvproof.model.history import History
+from kvproof.model.offer import Offer
+from kvproof.model.record import Series
+from kvproof.model.scenario import Play
+from kvproof.oracle.ball import Ball
+from kvproof.oracle.training import Twist
+
+_MAX_ELEMENTS = 100_000  # past this, reruns cost more than the check
+_FOLLOWED = 3  # steps. Of several mistakes that explain the first wrong one, the next ones pick the right one.
+_EVENTS = {
+    ops.SetWeights: "weights were assigned",
+    ops.SetLearningRate: "the learning rate was set",
+    ops.Save: "a checkpoint was saved",
+    ops.Restart: "the trainer was built again",
+}
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """The first array that was wrong: a parameter's weights or gradients, on one replica, at one moment."""
+
+    plays: Sequence[Play]
+    histories: Sequence[History]
+    offer: Offer
+    moment: Moment
+    quantity: str
+    replica: int
+    name: str
+
+    def _seen_and_due(self, moment: Moment) -> tuple[Any, Ball | None]:
+        rank, device = divmod(self.replica, moment.devices)
+        seen = moment.seen(self.quantity, rank)[device].get(self.name)
+        return seen, getattr(moment.updates[rank], self.quantity).get(self.name)
+
+    def _alone(self, scenario: ops.TrainingScenario) -> ops.TrainingScenario:
+        """Leave out the parameters that have no bearing on this one. Only a clipped norm couples them all."""
+        if scenario.clip_norm:
+            return scenario
+        owners = {each.name: each.tied_to or each.name for each in scenario.parameters}
+        kept = tuple(each for each in scenario.parameters if owners[each.name] == owners.get(self.name))
+        others = without(lambda each: isinstance(each, ops.SetWeights) and each.name != owners.get(self.name))
+        return others(replace(scenario, parameters=kept))
+
+    def _steps_explained(self, guess: Guess) -> int:
+        """Count the steps, from the first wrong one on, that are as this mistake would make them."""
+        plays = [replace(play, scenario=self._alone(guess.edit(play.scenario))) for play in self.plays]  # type: ignore[arg-type]
+        offer = replace(self.offer, conventions=replace(self.offer.conventions, **guess.conventions))
+        later = dropwhile(lambda each: each.key != self.moment.key, moments(plays, self.histories, offer, guess.twist))
+        observed = (each for each in later if self.quantity in each.quantities and each.play == self.moment.play)
+        count = 0
+        try:
+            for seen, due in map(self._seen_and_due, islice(observed, _FOLLOWED)):
+                if seen is None or due is None or not np.isfinite(due.radius).all() or mismatch(seen, due):
+                    return count
+                count += 1
+        except (CannotTell, CutShort):
+            return count
+        return _FOLLOWED
+
+    def _scene(self) -> Scene:
+        moment = self.moment
+        operation = moment.scenario.operations[moment.operation]
+        windows = getattr(operation, "windows", ())
+        passes = len(windows[moment.step]) if windows else getattr(operation, "accumulation", 1)
+        sizes = world_sizes(moment.ranks, moment.devices, self.plays[moment.play].workers)
+        step = moment.updates[self.replica // moment.devices].number
+        sizes["the passes in a window"] = passes
+        samples = [sum(len(batch.samples) for batches in window for batch in batches) for window in windows]
+        growth = samples[moment.step] / (samples[moment.step - 1] or 1) if samples and moment.step else 1.0
+        return Scene(moment.scenario, step, passes, growth, self.replica, moment.ranks, moment.devices, sizes)
+
+    def _best_guess(self, scene: Scene) -> str:
+        best, reach = "", 0
+        if sum(math.prod(each.start.shape) for each in self._alone(scene.scenario).parameters) <= _MAX_ELEMENTS:
+            for guess in guesses(scene):
+                if (count := self._steps_explained(guess)) > reach:
+                    best, reach = guess.text, count
+                if reach == _FOLLOWED:
+                    break
+        return best
+
+    def _untrained(self, seen: Any, parameter: ops.Parameter) -> str:
+        scenario = self.moment.scenario
+        offsets = np.unique(seen - recipes.make(parameter.start))
+        if len(offsets) == 1 and any(isinstance(e, ops.Restart) for e in scenario.operations[: self.moment.operation]):
+            return f"this {parameter.role} parameter was not restored from the checkpoint"
+        if len(offsets) == 1 and scenario.distinct_starts:
+            return f"this {parameter.role} parameter was not given the first replica's start value"
+        return f"this {parameter.role} parameter moved"
+
+    def _circumstance(self, parameter: ops.Parameter) -> str:
+        """Where no mistake fits, say what is special about this step or this parameter."""
+        moment, parameters = self.moment, self.moment.scenario.parameters
+        event = moment.scenario.operations[moment.operation - 1] if moment.operation and not moment.step else None
+        if type(event) in _EVENTS:
+            words = "a checkpoint was loaded" if getattr(event, "checkpoint", "") else _EVENTS[type(event)]  # type: ignore[index]
+            return f"it is the first step after {words}"
+        if parameter.tied_to or any(each.tied_to == parameter.name for each in parameters):
+            return "it is a tied parameter"
+        return ""
+
+    def pattern(self) -> str:
+        moment, (seen, due) = self.moment, self._seen_and_due(self.moment)
+        update, of_weights = moment.updates[self.replica // moment.devices], self.quantity == "weights"
+        parameter = next(each for each in moment.scenario.parameters if each.name == self.name)
+        if due is None or seen.shape != due.mid.shape:
+            return ""
+        if update.skipped:
+            return "the step should have been skipped"
+        if reading := not_finite(seen):
+            return reading
+        if parameter.role in ("frozen", "buffer"):
+            return self._untrained(seen, parameter)
+        if isinstance(moment.scenario.operations[moment.operation], ops.StepAgain):
+            return "the last gradient was applied again"
+        for other, value in getattr(update, self.quantity).items():
+            if other != self.name and value.mid.shape == seen.shape and mismatch(seen, value) is None:
+                return f"it is what is due for {other!r}"
+        scene, base = self._scene(), update.before[self.name] if of_weights else np.zeros_like(due.mid)
+        if mismatch(seen, Ball(base, due.radius, due.bits)) is None:
+            return "it did not move" if of_weights else "the gradient is zero"
+        if reading := self._best_guess(scene):
+            return reading
+        if tail := wrong_tail(seen, due):
+            return f"only {tail} wrong"
+        if ratio := factor(seen - base, due.mid - base, scene.sizes, slack=due.radius):
+            return f"the {'step' if of_weights else 'gradient'} is {ratio}"
+        return self._circumstance(parameter) or lost_precision(seen - base, due.mid - base)
+
+    def series(self, element: int) -> Series | None:
+        series = Series(f"{self.quantity} of {self.name!r}, element {element}, replica {self.replica}", [], [], [])
+        try:
+            for moment in moments(self.plays, self.histories, self.offer, Twist()):
+                if moment.play == self.moment.play and self.quantity in moment.quantities:
+                    seen, due = self._seen_and_due(moment)
+                    if seen is not None and due is not None and seen.shape == due.mid.shape:
+                        value = float(seen.flat[element])
+                        series.steps.append(len(series.steps) + 1)
+                        series.seen.append(value if math.isfinite(value) else None)
+                        series.due.append(float(due.mid.flat[element]))
+        except (CutShort, CannotTell):
+            pass  # the plot ends where the evidence does
+        return series if len(series.steps) > 1 else None

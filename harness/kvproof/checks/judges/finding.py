@@ -1,0 +1,39 @@
+"""What a judge returns when the evidence disagrees with the oracle."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kvproof.model.errors import CannotTell
+from kvproof.model.history import History, Place
+from kvproof.model.record import Series
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    message: str
+    where: str = ""
+    seen: str = ""
+    due: str = ""
+    pattern: str = ""
+    series: Series | None = None
+
+
+class CutShort(Exception):
+    """The evidence ends here because of a mishap, which is then the finding."""
+
+
+def evidence(history: History, place: Place) -> Any:
+    """Return an observation that must be there."""
+    if place in history.observations:
+        return history.observations[place]
+    if history.mishaps:
+        raise CutShort
+    raise CannotTell(f"rank {place.rank} did not report `{place.quantity}` for operation {place.operation}")
+
+
+def must_be_refused(history: History, operation: int, rank: int, why: str) -> Finding | None:
+    if evidence(history, Place(operation, 0, rank, "refusal")) is not None:
+        return None
+    message = f"rank {rank} raised no error, although {why}"
+    return Finding("not-refused", message, where=f"rank {rank}", seen="no error", due="an error")

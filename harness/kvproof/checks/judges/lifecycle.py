@@ -1,0 +1,63 @@
+"""Judges lifecycle scenarios: the job is usable after every call, and is built only once."""
+
+from collections.abc import Mapping, Sequence
+
+from kvproof.checks.judges.finding import Finding, evidence
+from kvproof.model.history import History, Place
+from kvproof.model.offer import Offer
+from kvproof.model.scenario import LifecycleScenario, Play
+
+
+def _built_again(held: Mapping[str, int], limit: Mapping[str, int], where: str, why: str) -> Finding | None:
+    for name, count in held.items():
+        if count > limit[name]:
+            message = f"{where} holds {count} {name}, and {limit[name]} {why}"
+            pattern = "the communication layer was built again"
+            return Finding("initialised-twice", message, where, f"{count} {name}", f"at most {limit[name]}", pattern)
+    return None
+
+
+def _judge_rank(
+    calls: Sequence[str], history: History, rank: int, ranks: int, offer: Offer, alone: Mapping[str, Mapping[str, int]]
+) -> Finding | None:
+    called: list[str] = []
+    held: Mapping[str, int] = {}
+    for index, name in enumerate(calls):
+        if name == "leave":
+            called = []
+            continue
+        where = f"rank {rank} after {', '.join(calls[: index + 1])}"
+        error = evidence(history, Place(index, 0, rank, "refusal"))
+        if error is not None and not (called and "strict_entry" in offer.features):
+            return Finding("raised", f"{where} raised {error}", where)
+        probe, due = evidence(history, Place(index, 0, rank, "probe")), ranks * (ranks + 1) // 2
+        if probe != due:
+            return Finding("wrong-sum", f"{where}: a sum over the ranks is wrong", where, f"{probe:g}", str(due))
+        before, held = held, evidence(history, Place(index, 0, rank, "held"))
+        finding = _built_again(held, before, where, "before this repeated call") if name in called else None
+        called.append(name)
+        if not finding and len(set(called)) > 1 and set(called) <= set(alone):
+            most = {resource: max(alone[each][resource] for each in called) for resource in held}
+            finding = _built_again(held, most, where, "are the most that one of these calls needs alone")
+        if finding:
+            return finding
+    return None
+
+
+def judge(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | None:
+    played = [
+        (play.scenario.calls, history)
+        for play, history in zip(plays, histories, strict=False)
+        if isinstance(play.scenario, LifecycleScenario)
+    ]
+    ranks, _ = offer.layout(plays[0].devices, plays[0].workers)
+    # A first call that raised on some rank has built only a part, which is no measure for the other orders.
+    refusals = [Place(0, 0, rank, "refusal") for rank in range(ranks)]
+    whole = [(calls, history) for calls, history in played if not any(map(history.observations.get, refusals))]
+    for rank in range(ranks):
+        first = Place(0, 0, rank, "held")
+        alone = {calls[0]: history.observations[first] for calls, history in whole if first in history.observations}
+        for calls, history in played:
+            if finding := _judge_rank(calls, history, rank, ranks, offer, alone):
+                return finding
+    return None

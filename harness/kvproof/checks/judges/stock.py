@@ -1,0 +1,61 @@
+"""Judges a stock model's update against a plain float64 loop.
+
+No bound can be derived for an arbitrary model, so this one is measured: a multiple of the distance between the plain
+loop in float32 and in float64. That is weaker evidence than the other judges have.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kvproof.checks.judges.compare import factor, require_power, show, world_sizes
+from kvproof.checks.judges.finding import Finding, evidence
+from kvproof.model.errors import CannotTell
+from kvproof.model.history import History, Place
+from kvproof.model.offer import Offer
+from kvproof.model.scenario import Play, StockScenario
+
+_MARGIN = 64  # on one sample of the rounding spread, since the target splits and orders its sums otherwise
+
+
+def _flat(outcome: Mapping[str, Any], quantity: str, names: list[str]) -> Any:
+    if quantity == "loss":
+        return np.array([outcome["loss"]])
+    gradients = outcome["gradients"]
+    if missing := [name for name in names if name not in gradients]:
+        raise CannotTell(f"the driver breaks the contract: it gave no gradient for {missing[0]!r}")
+    return np.concatenate([np.ravel(gradients[name]).astype(np.float64) for name in names])
+
+
+def judge(play: Play, history: History, offer: Offer) -> Finding | None:
+    scenario = play.scenario
+    assert isinstance(scenario, StockScenario)
+    ranks, devices = offer.layout(play.devices, play.workers)
+    sizes = world_sizes(ranks, devices, play.workers) | {"the passes in a window": len(scenario.rows)}
+    sizes["the replicas times the passes"] = ranks * devices * len(scenario.rows)
+    plain, rough = (evidence(history, Place(0, 0, 0, dtype)) for dtype in ("float64", "float32"))
+    names = list(plain["gradients"])
+    items = sum(max(1, row.end - row.first) for batches in scenario.rows for batch in batches for row in batch)
+    for quantity in scenario.observe:
+        due = _flat(plain, quantity, names) if names else np.zeros(1)
+        if not (size := float(np.linalg.norm(due))) > 0:
+            raise CannotTell(f"the plain loop gave no {quantity} to compare with")
+        bound = _MARGIN * max(float(np.linalg.norm(_flat(rough, quantity, names) - due)) / size, 2.0**-24)
+        for rank in range(ranks):
+            update = evidence(history, Place(0, 0, rank, "update"))
+            seen = _flat(update, quantity, names)
+            if (error := float(np.linalg.norm(seen - due)) / size) <= bound:
+                continue
+            message = f"is off by {error:.2g} of its size on rank {rank}; rounding explains {bound:.1g}"
+            pattern = factor(seen, due, sizes, slack=bound * size)
+            if quantity == "loss":
+                return Finding("wrong-report", f"the loss {message}", f"rank {rank}", show(seen), show(due), pattern)
+            name = max(names, key=lambda n: float(np.linalg.norm(update["gradients"][n] - plain["gradients"][n])))
+            element = int(np.argmax(np.abs(plain["gradients"][name])))
+            shown = [show(each["gradients"][name], element) for each in (update, plain)]
+            where = f"step 1, gradients of {name!r}, rank {rank}"
+            pattern = pattern or "no single factor: samples or tokens are weighted unequally"
+            return Finding("wrong-gradient", f"the gradient {message}", where, shown[0], shown[1], pattern)
+        require_power(bound, 1 / items, f"the {quantity}")
+    return None

@@ -1,0 +1,77 @@
+"""Walks a cell's training plays beside the oracle, giving each moment at which something is due."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from kvproof.checks.judges import data
+from kvproof.checks.judges.finding import evidence
+from kvproof.model import training_scenario as ops
+from kvproof.model.history import History, Place
+from kvproof.model.offer import Offer
+from kvproof.model.scenario import Play
+from kvproof.oracle.ball import Ball
+from kvproof.oracle.training import Checkpoints, Model, Twist, Update
+
+
+@dataclass(frozen=True)
+class Moment:
+    """One observed step or, with no `updates`, the start of an operation that is judged as a whole."""
+
+    play: int
+    operation: int
+    step: int
+    scenario: ops.TrainingScenario
+    history: History
+    ranks: int
+    devices: int  # of each rank
+    updates: Sequence[Update] = ()  # for each rank
+    quantities: Sequence[str] = ()
+    metric: Ball | None = None
+
+    @property
+    def key(self) -> tuple[int, int, int]:
+        return self.play, self.operation, self.step
+
+    def seen(self, quantity: str, rank: int) -> Any:
+        return evidence(self.history, Place(self.operation, self.step, rank, quantity))
+
+
+def _steps(model: Model, operation: ops.TrainingOperation, windows: Sequence[ops.Window]) -> Iterator[list[Update]]:
+    match operation:
+        case ops.Train(refused=""):
+            full = max(map(len, operation.windows), default=1)
+            yield from (model.step(window, full) for window in operation.windows)
+        case ops.Fit():
+            yield from (model.step(window, operation.accumulation) for window in windows)
+        case ops.RunOut():
+            for batches in zip_longest(*operation.batches, fillvalue=ops.Batch(())):
+                model.step((batches,), 1)
+            yield model.standing()
+        case ops.StepAgain():
+            yield model.standing()
+        case _:
+            model.change(operation)
+
+
+def moments(plays: Sequence[Play], histories: Sequence[History], offer: Offer, twist: Twist) -> Iterator[Moment]:
+    checkpoints: Checkpoints = {}
+    for number, (play, history) in enumerate(zip(plays, histories, strict=False)):
+        scenario = play.scenario
+        assert isinstance(scenario, ops.TrainingScenario)
+        ranks, devices = offer.layout(play.devices, play.workers)
+        model = Model(scenario, offer, ranks, devices, checkpoints, twist)
+        for index, operation in enumerate(() if scenario.refused else scenario.operations):
+            metric, windows = None, []
+            if isinstance(operation, ops.Evaluate):
+                padding = -operation.samples % (ranks * devices) if offer.conventions.metrics == "padded" else 0
+                metric = model.mean_loss([each % operation.samples for each in range(operation.samples + padding)])
+            yield Moment(number, index, -1, scenario, history, ranks, devices, metric=metric)
+            if isinstance(operation, ops.Fit):
+                epochs = data.served(history, index, operation, ranks, ranks * devices)
+                windows = [window for epoch in epochs for window in data.windows(epoch, operation.accumulation)]
+            quantities = scenario.observe if isinstance(operation, ops.Train | ops.Fit) else ("weights",)
+            for step, updates in enumerate(_steps(model, operation, windows)):
+                if not isinstance(operation, ops.Fit) or operation.judged == "updates":
+                    yield Moment(number, index, step, scenario, history, ranks, devices, updates, quantities)

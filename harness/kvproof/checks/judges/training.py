@@ -1,0 +1,191 @@
+"""Judges the training scenarios of one cell together. The first step that disagrees is the finding."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from kvproof.checks.judges import data
+from kvproof.checks.judges.compare import factor, lost_precision, mismatch, require_power, show, world_sizes
+from kvproof.checks.judges.diagnosis import Suspect
+from kvproof.checks.judges.finding import Finding, evidence, must_be_refused
+from kvproof.checks.judges.timeline import Moment, moments
+from kvproof.model import training_scenario as ops
+from kvproof.model.errors import CannotTell
+from kvproof.model.history import History, Place
+from kvproof.model.offer import Offer
+from kvproof.model.operations import Die
+from kvproof.model.record import Series
+from kvproof.model.scenario import Play
+from kvproof.oracle.ball import Ball
+from kvproof.oracle.training import Twist
+
+_Findings = Iterator[Finding | None]
+_REPORTED = {"learning_rate": "learning rate", "norm": "gradient norm", "loss": "loss"}
+
+
+def _by_replica(moment: Moment, quantity: str) -> list[dict[str, Any]]:
+    return [arrays for rank in range(moment.ranks) for arrays in moment.seen(quantity, rank)]
+
+
+def _drift(moment: Moment, quantity: str) -> Finding | None:
+    first: dict[str, tuple[int, Any]] = {}
+    for replica, arrays in enumerate(_by_replica(moment, quantity)):
+        for name, array in arrays.items():
+            other, model = first.setdefault(name, (replica, array))
+            if array.shape != model.shape or array.tobytes() != model.tobytes():
+                element = int(np.argmax(array != model)) if array.shape == model.shape else 0
+                where = f"step {moment.updates[0].number}, {quantity} {name!r}, replica {replica}"
+                message = f"{where} is not bit for bit what replica {other} holds"
+                close = array.shape == model.shape and lost_precision(array, model)
+                pattern = "they differ in the last bits, as sums taken in different orders do" if close else ""
+                return Finding("replicas-differ", message, where, show(array, element), show(model, element), pattern)
+    return None
+
+
+class _Judge:
+    def __init__(self, plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> None:
+        self._plays, self._histories, self._offer = plays, histories, offer
+        self._bounds: list[tuple[float, float, str]] = []
+
+    def _sizes(self, moment: Moment) -> dict[str, int]:
+        return world_sizes(moment.ranks, moment.devices, self._plays[moment.play].workers)
+
+    def _placement(self, moment: Moment) -> _Findings:
+        flag = moment.scenario.update_on_kvstore
+        due = None if flag is None else "store" if flag else "worker"
+        for rank in range(moment.ranks):
+            signs = moment.seen("placement", rank)
+            if not signs or not set(signs.values()) <= {"store", "worker"}:
+                raise CannotTell(f"the driver breaks the contract: placement() returned {dict(signs)}")
+            due = due or next(iter(signs.values()))
+            if wrong := [sign for sign, place in signs.items() if place != due]:
+                seen, asked = f"on the {signs[wrong[0]]}", "left unset" if flag is None else flag
+                message = f"update_on_kvstore was {asked}, and rank {rank} updates {seen} ({', '.join(wrong)})"
+                pattern = (
+                    "what it says and what it does differ" if len(wrong) < len(signs) else "the choice was ignored"
+                )
+                yield Finding("flag-ignored", message, f"rank {rank}", seen, f"on the {due}", pattern)
+
+    def _counts(self, moment: Moment) -> _Findings:
+        counts = [
+            (n, name, replica) for replica, own in enumerate(_by_replica(moment, "counts")) for name, n in own.items()
+        ]
+        update = moment.updates[-1]
+        if not (wrong := [each for each in counts if each[0] != update.count]):
+            return
+        count, name, replica = max(wrong, key=lambda each: (each[0], -each[2]))
+        where, (rank, device) = (
+            f"step {update.number}, counter {name!r}, replica {replica}",
+            divmod(replica, moment.devices),
+        )
+        series = Series(f"counter {name!r} on replica {replica}", [], [], [])
+        for other in moments(self._plays, self._histories, self._offer, Twist()) if not moment.history.mishaps else ():
+            seen = other.history.observations.get(Place(other.operation, other.step, rank, "counts"))
+            if other.play == moment.play and seen:
+                series.steps.append(len(series.steps) + 1)
+                series.seen.append(seen[device].get(name))
+                series.due.append(other.updates[-1].count)
+        message = f"{where} stands at {count} updates, and {update.count} are due"
+        pattern = factor(count, update.count, self._sizes(moment))
+        yield Finding("update-count", message, where, str(count), str(update.count), pattern, series)
+
+    def _arrays(self, moment: Moment, quantity: str) -> _Findings:
+        drift = None if self._offer.asynchronous else _drift(moment, quantity)
+        replicas = _by_replica(moment, quantity)
+        alike = not (drift or self._offer.asynchronous) and all(each.keys() == replicas[0].keys() for each in replicas)
+        for replica, arrays in enumerate(replicas[:1] if alike else replicas):  # if alike, then bit for bit
+            update = moment.updates[replica // moment.devices]
+            for name, due in getattr(update, quantity).items():
+                if name not in arrays:
+                    if quantity == "weights":
+                        raise CannotTell(f"the driver breaks the contract: weights() lacks {name!r}")
+                    continue
+                if wrong := mismatch(arrays[name], due):
+                    suspect = Suspect(self._plays, self._histories, self._offer, moment, quantity, replica, name)
+                    cause = "wrong-update" if quantity == "weights" else "wrong-gradient"
+                    cause = "replicas-differ" if drift else cause if np.isfinite(arrays[name]).all() else "non-finite"
+                    where = f"step {update.number}, {quantity} of {name!r}, replica {replica}"
+                    message = f"{where}: {wrong.extent}" + (", and the replicas disagree" if drift else "")
+                    series = suspect.series(wrong.element)
+                    yield Finding(cause, message, where, wrong.seen, wrong.due, suspect.pattern(), series)
+        yield drift
+
+    def _reported(self, moment: Moment, quantity: str, what: str, due: Ball, where: str) -> _Findings:
+        self._bounds.append((float(due.radius), abs(float(due.mid)) / moment.ranks / moment.devices, what))
+        for rank in range(moment.ranks):
+            seen = evidence(moment.history, Place(moment.operation, max(0, moment.step), rank, quantity))
+            if wrong := mismatch(seen, due):
+                message = f"{where}: rank {rank} reports another {what} than one device would"
+                pattern = "" if quantity == "learning_rate" else factor(seen, due.mid, self._sizes(moment))
+                yield Finding("wrong-report", message, f"{where}, rank {rank}", wrong.seen, wrong.due, pattern)
+
+    def _step(self, moment: Moment) -> _Findings:
+        update = moment.updates[0]
+        if "placement" in moment.quantities:
+            yield from self._placement(moment)
+        if "counts" in moment.quantities:
+            yield from self._counts(moment)
+        for quantity in ("gradients", "weights"):
+            if quantity in moment.quantities and not (update.skipped and quantity == "gradients"):
+                yield from self._arrays(moment, quantity)
+        if "state" in moment.quantities:
+            yield _drift(moment, "state")
+        for quantity, what in _REPORTED.items():
+            if quantity in moment.quantities and not update.skipped:
+                due = getattr(update, quantity)
+                due = Ball.of(due, 24).inexact(4) if quantity == "learning_rate" else due
+                if due is None:
+                    raise CannotTell(f"the scenario is not legal: it observes a {what}, and has none")
+                yield from self._reported(moment, quantity, what, due, f"step {update.number}")
+        bound = max(float(np.max(weight.radius)) for weight in update.weights.values())
+        moved = max(float(np.abs(weight.mid - update.before[name]).max()) for name, weight in update.weights.items())
+        self._bounds.append((bound, moved / moment.ranks / moment.devices, f"step {update.number}"))
+
+    def _update_count(self, moment: Moment, due: int) -> _Findings:
+        for rank in range(moment.ranks) if not moment.history.mishaps else ():
+            places = moment.history.observations
+            taken = len({p.step for p in places if p[::2] == (moment.operation, rank) and p.quantity != "served"})
+            if taken != due:
+                message = f"rank {rank} took {taken} updates, and the data and the window length make {due}"
+                yield Finding("update-count", message, f"rank {rank}", str(taken), str(due))
+
+    def _operation(self, moment: Moment) -> _Findings:
+        operations = moment.scenario.operations
+        match operation := operations[moment.operation]:
+            case ops.Train(refused=""):
+                yield from self._update_count(moment, len(operation.windows))
+            case ops.Train(refused=why):
+                dead = {each.rank for each in operations[: moment.operation] if isinstance(each, Die)}
+                for rank in set(range(moment.ranks)) - dead:
+                    yield must_be_refused(moment.history, moment.operation, rank, why)
+            case ops.Fit():
+                replicas = moment.ranks * moment.devices
+                epochs = data.served(moment.history, moment.operation, operation, moment.ranks, replicas)
+                if operation.judged == "updates":
+                    yield from self._update_count(moment, data.due_updates(operation, replicas, self._offer))
+                yield data.judge_coverage(epochs, operation, self._offer)
+                if operation.judged == "order":
+                    yield data.judge_order(epochs, operation)
+            case ops.Refit(fit=fit):
+                place = moment.history, moment.operation, fit, moment.ranks, moment.ranks * moment.devices
+                whole_run = data.served(*place)
+                yield data.judge_coverage(whole_run, fit, self._offer)
+                yield data.judge_position(whole_run, data.served(*place, "resumed"), operation)
+            case ops.Evaluate():
+                assert moment.metric is not None
+                yield from self._reported(moment, "metric", "mean loss", moment.metric, "evaluation")
+
+    def findings(self) -> _Findings:
+        for play, history in zip(self._plays, self._histories, strict=False):
+            assert isinstance(play.scenario, ops.TrainingScenario)
+            for rank in range(self._offer.layout(play.devices, play.workers)[0]) if play.scenario.refused else ():
+                yield must_be_refused(history, -1, rank, play.scenario.refused)
+        for moment in moments(self._plays, self._histories, self._offer, Twist()):
+            yield from self._step(moment) if moment.updates else self._operation(moment)
+        for bound in () if self._histories[-1].mishaps else self._bounds:
+            require_power(*bound)
+
+
+def judge(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | None:
+    return next(filter(None, _Judge(plays, histories, offer).findings()), None)

@@ -1,0 +1,77 @@
+"""Finds what keeps a scenario from outside, such as an edited file, from being played as it stands."""
+
+from collections.abc import Iterator, Sequence
+
+from kvproof.model import store_scenario as store
+from kvproof.model import training_scenario as training
+from kvproof.model.errors import CannotTell
+from kvproof.model.offer import Offer
+from kvproof.model.scenario import Play, StockScenario
+from kvproof.oracle.store import interpret
+
+_MAX_REPLICAS = 256
+
+
+def _store(scenario: store.StoreScenario, offer: Offer, ranks: int, devices: int) -> Iterator[str]:
+    if len(scenario.ranks) != ranks:
+        yield f"it has operations for {len(scenario.ranks)} rank(s), and this target's world has {ranks}"
+    operations = [each for own in scenario.ranks for each in own]
+    for operation in operations:
+        if isinstance(operation, store.Create) and (operation.device or 0) >= devices:
+            yield f"buffer {operation.buffer!r} is on device {operation.device}, and a rank has {devices} device(s)"
+    if not any(isinstance(each, store.Read | store.Barrier) or getattr(each, "refused", "") for each in operations):
+        yield "it observes nothing"
+    try:
+        interpret(scenario, offer)
+    except CannotTell as error:
+        yield str(error)
+
+
+def _training(scenario: training.TrainingScenario, replicas: int, saved: set[str]) -> Iterator[str]:
+    names = {each.name for each in scenario.parameters}
+    mentioned = {each.tied_to for each in scenario.parameters}
+    observing = training.Train | training.RunOut | training.Fit | training.Refit | training.Evaluate
+    if not names or not scenario.observe or not any(isinstance(each, observing) for each in scenario.operations):
+        yield "it observes nothing"
+    for operation in scenario.operations:
+        match operation:
+            case training.Train(windows=windows):
+                if not windows or not all(windows):
+                    yield "a `train` needs a window, and a window a pass"
+                for batches in (batches for window in windows for batches in window):
+                    mentioned.update(name for batch in batches for name in (batch.poisoned, *batch.unused))
+                    if len(batches) != replicas:
+                        yield f"a pass has {len(batches)} batch(es), and the world has {replicas} replica(s)"
+            case training.RunOut(batches=own) if len(own) != replicas:
+                yield f"`run_out` has batches for {len(own)} replica(s), and the world has {replicas}"
+            case training.Refit() if len(scenario.operations) > 1:
+                yield "a `refit` must be the only operation"
+            case training.SetWeights(name=name):
+                mentioned.add(name)
+            case training.Save(name=name):
+                saved.add(name)
+            case training.Restart(checkpoint=name) if name and name not in saved:
+                yield f"nothing saves the checkpoint {name!r}"
+    yield from (f"it has no parameter {name!r}" for name in sorted(mentioned - names - {""}))
+
+
+def _problems(play: Play, offer: Offer, saved: set[str]) -> Iterator[str]:
+    replicas = play.devices * play.workers
+    if replicas > _MAX_REPLICAS:
+        yield f"it has {replicas} replicas, and a world may have {_MAX_REPLICAS} at most"
+    if play.workers > 1 and not offer.distributed:
+        yield f"it has {play.workers} workers, and the kvstore is not a distributed one"
+    match play.scenario:
+        case store.StoreScenario():
+            yield from _store(play.scenario, offer, *offer.layout(play.devices, play.workers))
+        case training.TrainingScenario():
+            yield from _training(play.scenario, replicas, saved)
+        case StockScenario(rows=rows) if not rows or any(len(batches) != replicas for batches in rows):
+            yield f"each pass needs rows for {replicas} replica(s)"
+
+
+def why_illegal(plays: Sequence[Play], offer: Offer) -> str:
+    """Name the first problem of these plays, or return nothing."""
+    saved: set[str] = set()
+    found = (f"play {n}: {problem}" for n, play in enumerate(plays, 1) for problem in _problems(play, offer, saved))
+    return next(found, "")

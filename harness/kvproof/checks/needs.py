@@ -1,0 +1,145 @@
+"""Reads off a scenario which features it needs, so that no check has to list them."""
+
+from collections.abc import Iterator
+
+from kvproof.guest import features
+from kvproof.model import store_scenario as store
+from kvproof.model import training_scenario as training
+from kvproof.model.offer import Offer
+from kvproof.model.operations import Die, Optimizer
+from kvproof.model.scenario import LifecycleScenario, Scenario, SettingScenario, StockScenario
+
+_IN_STEP = "replicas in step"  # not a feature: every store but an asynchronous one has it
+_STORE_OPERATIONS = {
+    store.SetOptimizer: "set_optimizer",
+    store.SetUpdater: "set_updater",
+    store.Compress: "compress",
+    store.Barrier: "barrier",
+    store.Duplicate: "duplicate_messages",
+    Die: "dead_peers",
+}
+_TRAINING_OPERATIONS = {
+    training.StepAgain: "step_again",
+    training.SetLearningRate: "set_learning_rate",
+    training.SetWeights: "set_weights",
+    training.Save: "save",
+    training.RunOut: "run_out",
+    training.Fit: "fit",
+    training.Refit: "fit_from",
+    training.Evaluate: "evaluate",
+    Die: "dead_peers",
+}
+
+
+def _optimizer(optimizer: Optimizer) -> Iterator[str]:
+    yield optimizer.name
+    if "clip_gradient" in optimizer.options:
+        yield "clip_gradient"
+    if schedule := optimizer.schedule:
+        yield from (f"{schedule.form}_schedule", _IN_STEP)
+        if schedule.base != optimizer.options.get("learning_rate"):
+            yield "schedule_base"
+
+
+def _call(call: store.Call, devices: int) -> Iterator[str]:
+    yield from ("int_keys" if isinstance(key, int) else "str_keys" for key in call.keys)
+    if call.verb not in ("init", "push", "pull"):
+        yield call.verb
+    if call.verb == "average":
+        yield _IN_STEP
+    if len(set(call.keys)) < len(call.keys) or any(len(buffers) > devices for buffers in call.values):
+        yield "long_lists"
+
+
+def _store(scenario: store.StoreScenario, devices: int) -> Iterator[str]:
+    yield "store"
+    died = False
+    for operation in (each for operations in scenario.ranks for each in operations):
+        died = died or isinstance(operation, Die)
+        if type(operation) in _STORE_OPERATIONS:
+            yield _STORE_OPERATIONS[type(operation)]
+        match operation:
+            case store.Create(recipe=recipe, device=device):
+                yield from [recipe.dtype] * (recipe.dtype != "float32") + ["host_arrays"] * (device is None)
+                yield from ["sparse_array"] * (recipe.rows is not None)
+            case store.SetOptimizer(optimizer=optimizer):
+                yield from _optimizer(optimizer)
+            case store.Call():
+                yield from _call(operation, devices)
+                yield from [_IN_STEP if died else "refusals"] * bool(operation.refused)
+    orders = {tuple(op.keys for op in ops if isinstance(op, store.Call) and not op.refused) for ops in scenario.ranks}
+    if len(orders) > 1 and not died:
+        yield "keys_by_name"
+
+
+def _windows(windows: tuple[training.Window, ...]) -> Iterator[str]:
+    for window in windows:
+        batches = [batch for own in window for batch in own]
+        sizes = {len(batch.samples) for batch in batches}
+        yield from ["accumulation"] * (len(window) > 1) + ["uneven_batches"] * (len(sizes) > 1)
+        yield from ["empty_batches"] * (0 in sizes) + ["unused"] * any(batch.unused for batch in batches)
+
+
+def _training(scenario: training.TrainingScenario) -> Iterator[str]:
+    yield "trainer"
+    yield from _optimizer(scenario.optimizer)
+    yield from (quantity for quantity in scenario.observe if quantity != "weights")
+    yield from [scenario.dtype] * (scenario.dtype != "float32") + ["common_start"] * scenario.distinct_starts
+    yield from ["update_on_kvstore"] * (scenario.update_on_kvstore is not None)
+    for option in ("clip_norm", "skip_nonfinite", "multi_precision", "compression", "capitals"):
+        yield from [option] * bool(getattr(scenario, option))
+    if (
+        scenario.clip_norm
+        or scenario.skip_nonfinite
+        or scenario.compression
+        or set(scenario.observe) - {"weights", "placement"}
+    ):
+        yield _IN_STEP
+    for parameter in scenario.parameters:
+        yield from [parameter.role] * (parameter.role != "dense") + ["tied"] * bool(parameter.tied_to)
+        yield from ["multipliers"] * ((parameter.lr_mult, parameter.wd_mult) != (1, 1))
+    for operation in scenario.operations:
+        if type(operation) in _TRAINING_OPERATIONS:
+            yield from (_TRAINING_OPERATIONS[type(operation)], _IN_STEP)
+        match operation:
+            case training.Train(windows=windows):
+                yield from _windows(windows)
+            case training.Fit(accumulation=accumulation):
+                yield from ["accumulation"] * (accumulation > 1)
+            case training.Refit(fit=fit):
+                yield from ["fit_and_save"] + ["accumulation"] * (fit.accumulation > 1)
+            case training.Restart():
+                yield from [_IN_STEP] + ["load"] * bool(operation.checkpoint) + ["shifted"] * operation.shifted
+                yield from ["same_optimizer"] * operation.same_optimizer
+                yield from ["resize"] * (operation is scenario.operations[0] and bool(operation.checkpoint))
+
+
+def lacking(feature: str, offer: Offer) -> str:
+    """Say why a target lacks a feature; nothing if it has it."""
+    if feature == _IN_STEP:
+        return "an asynchronous store does not keep its replicas in step" if offer.asynchronous else ""
+    if feature in offer.features:
+        return ""
+    return offer.lacks.get(feature) or f"the driver does not offer {features.meaning(feature)}"
+
+
+def reason_to_skip(scenario: Scenario, offer: Offer, devices: int) -> str:
+    """Say why a target, with this many devices to a rank, cannot play a scenario; nothing if it can."""
+    match scenario:
+        case store.StoreScenario():
+            needed = list(_store(scenario, devices))
+        case training.TrainingScenario():
+            if scenario.tuning not in ("", *offer.tunings):
+                return f"the driver has no tuning {scenario.tuning!r}"
+            needed = list(_training(scenario))
+        case StockScenario():
+            if scenario.architecture and offer.architectures.get(scenario.architecture) != scenario.model:
+                return f"the driver has no {scenario.model} architecture {scenario.architecture!r}"
+            needed = ["stock", _IN_STEP, *["accumulation"] * (len(scenario.rows) > 1)]
+        case LifecycleScenario(calls=calls):
+            if not calls or set(calls) - {"leave", *offer.entry_points}:
+                return "the driver declares no such entry points"
+            needed = ["leave"] * ("leave" in calls)
+        case SettingScenario(name=name):
+            return offer.settings.get(name, "the driver declares no such setting")
+    return next(filter(None, (lacking(feature, offer) for feature in dict.fromkeys(needed))), "")

@@ -1,0 +1,92 @@
+"""The `kvproof` command.
+
+Each subcommand is a module here, imported only when it is called. It has `add_arguments(parser)`, and
+`main(arguments)`, which returns the exit status.
+"""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from kvproof.model.errors import KvproofError, UsageError
+
+_COMMANDS = {
+    "run": "run the matrix of checks and write the reports",
+    "script": "check a PyTorch training script, unmodified",
+    "list": "list the checks, faults or targets",
+    "explain": "say what a check demands and how it provokes a failure",
+    "selftest": "plant every fault and confirm that a check catches it",
+    "explore": "search for failures with generated scenarios",
+    "replay": "play a scenario file again",
+    "init": "write a commented config and a driver skeleton",
+    "doctor": "say what this machine and each target can run",
+    "merge": "join the records of a sharded run",
+    "diff": "compare two runs",
+    "dashboard": "write a static site from an archive",
+    "prune": "drop old runs from an archive",
+    "bisect": "find the release of a package where a check broke or was fixed",
+}
+# `git bisect run` takes 2 and 3 for a bad commit, stops at 255, and steps over one at 125.
+_FOR_GIT_BISECT = {2: 255, 3: 125}
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"kvproof {version('kvproof')}")
+        parser.exit()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    words = [*(sys.argv[1:] if argv is None else argv)]  # in this package, `list` is a command
+    status = _status(words)
+    # Told from the words, since a command that does not parse has no arguments.
+    return _FOR_GIT_BISECT.get(status, status) if words[:1] == ["run"] and "--git-bisect" in words else status
+
+
+def _call(words: Sequence[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names from a config may not fit the locale
+    parser = argparse.ArgumentParser(
+        prog="kvproof", description="Checks that training on N devices does what training on one device does."
+    )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+    try:
+        arguments, unknown = parser.parse_known_args(words)
+        if unknown:
+            advice = ". The script's own arguments go after --" * (arguments.command == "script")
+            commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    return int(module.main(arguments))
+
+
+def _status(words: Sequence[str]) -> int:
+    try:
+        return _call(words)
+    except KvproofError as error:
+        from kvproof.report.text import printable
+
+        print(f"kvproof: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 3
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception:
+        # Python's own status for a crash is 1, which would read as a failed check.
+        traceback.print_exc()
+        return 3

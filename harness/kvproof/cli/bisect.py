@@ -1,0 +1,109 @@
+"""`kvproof bisect`: the release of a package where a check broke or was fixed."""
+
+import argparse
+import re
+import shlex
+from collections import Counter
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from kvproof.execution.machine import begin_run
+from kvproof.matrix import bisection, values
+from kvproof.matrix.config import Config, find_config, read_python_version, read_requirements
+from kvproof.matrix.flags import DEFAULT_OUT, add_config_flag, add_flags, add_jobs_flag
+from kvproof.matrix.ledger import Ledger, claim_folder
+from kvproof.matrix.plan import make_plan
+from kvproof.matrix.request import Request, read_jobs, read_request, settle
+from kvproof.matrix.session import run_session
+from kvproof.matrix.targets import Recipe
+from kvproof.model.errors import UsageError
+from kvproof.model.record import Result, exit_status
+from kvproof.report import publish
+from kvproof.report.text import counted, one_line
+
+_OUTCOMES = {0: "passes", 1: "fails", 3: "cannot tell of some cells"}  # by exit status
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("package", metavar="PACKAGE", help="its name for pip, which is also the default of --target")
+    add("old", metavar="OLD", help="the oldest release to try")
+    add("new", metavar="NEW", help="the newest release to try")
+    add("--releases", metavar="A,B", help="the releases in between (default: all that pip lists)")
+    add("--python-version", metavar="3.X", help="the Python to build environments with (default: the target's)")
+    add("--with", dest="others", metavar="REQUIREMENT", action="append", default=[], help="install this too")
+    add_config_flag(add)
+    add_flags(add, only=["target", "devices", "workers", "kvstore", "check", "seed", "out"])
+    add_jobs_flag(add)
+
+
+def _recipe(arguments: argparse.Namespace, config: Config) -> Recipe:
+    if len(config.targets) != 1:
+        raise UsageError(f"bisect works on one target, and {len(config.targets)} are chosen. Name one with --target.")
+    recipe = config.targets[0]
+    if arguments.python_version:
+        recipe = replace(recipe, python_version=read_python_version(arguments.python_version, "--python-version"))
+    others = (*recipe.requirements, *read_requirements(arguments.others, "--with"))
+    return replace(recipe, requirements=others if others or recipe.base_requirements else ("numpy",))
+
+
+def _in_words(results: list[Result]) -> str:
+    tally = Counter(result.cause if result.verdict == "fail" else result.verdict for result in results)
+    words = ", ".join(f"{count} {what}" for what, count in tally.most_common())
+    if set(tally) <= {"error", "skip"}:
+        return f"cannot tell: {one_line(results[0].message, 200) if results else 'no cell can run here'}"
+    status = exit_status(result.verdict for result in results)
+    return f"{_OUTCOMES[status]} ({words})"
+
+
+def _judge(config: Config, request: Request, out: Path, jobs: str | None) -> bisection.Results:
+    run = begin_run()
+    plan = make_plan(config, request)
+    # A release's environment is in no config, so its replay commands name the interpreter.
+    for name, prepared in plan.prepared.items():
+        plan.replays[name] += " " + shlex.join(["--python", prepared.target.python])
+    claim_folder(out, "--out")
+    record, interrupted = run_session(Ledger(plan, run), out, jobs=read_jobs(jobs, run.environment.cpus))
+    if interrupted:
+        raise KeyboardInterrupt
+    publish(record, out)
+    print(f"{out.name}: {_in_words(record.results)}", flush=True)
+    return {result.id: result for result in record.results}
+
+
+def main(arguments: argparse.Namespace) -> int:
+    package = arguments.package
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", package):
+        raise values.wrong("PACKAGE", package, "the name of a package")
+    ends = bisection.read_release(arguments.old, "OLD"), bisection.read_release(arguments.new, "NEW")
+    request = read_request(vars(arguments) | {"target": arguments.target or package})
+    config = settle(find_config(arguments.config), request)
+    recipe = _recipe(arguments, config)
+    bisection.releases_between(*ends, [])
+    if arguments.releases is not None:
+        listed = [bisection.read_release(name, "--releases") for name in values.names(arguments.releases, "--releases")]
+    else:
+        listed = bisection.published_releases(package, recipe.python_version)
+    releases = bisection.releases_between(*ends, listed)
+    out = Path(arguments.out or DEFAULT_OUT)
+    print(f"{counted(len(releases), 'release')} of {package} from {releases[0]} to {releases[-1]}", flush=True)
+
+    def judge(release: str) -> bisection.Results:
+        one = replace(config, targets=(bisection.pinned(recipe, package, release),), notebooks=(), known=())
+        return _judge(one, request, out / release, arguments.jobs)
+
+    change = bisection.find_change(releases, judge)
+    checks = ", ".join(dict.fromkeys(result.check for result in change.failures))
+    if change.untested:
+        where = f"after {package} {change.before} and by {change.after}. Not judged: {', '.join(change.untested)}"
+    else:
+        where = f"in {package} {change.after}, the release after {change.before}"
+    print(f"\n{checks} {change.kind} {where}.")
+    first = change.failures[0]
+    print(f"That is {counted(len(change.failures), 'cell')}, such as {first.id}: {one_line(first.message)}")
+    if change.others:
+        also = one_line(", ".join(dict.fromkeys(result.check for result in change.others)))
+        print(f"Not explained: {counted(len(change.others), 'more cell')} changed ({also}). Bisect with --check.")
+    print(f"Report: {out / (change.after if change.kind == 'broke' else change.before) / 'index.html'}")
+    return 0

@@ -1,0 +1,72 @@
+"""`kvproof explore`: search a target with generated scenarios, and write a small file for each failure."""
+
+import argparse
+import importlib.util
+import shlex
+import signal
+from collections import Counter
+from pathlib import Path
+
+from kvproof.matrix.flags import DEFAULT_OUT, add_config_flag, add_flags
+from kvproof.model.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--seconds",
+        metavar="N",
+        default="60",
+        help="time to search (default: 60); shrinking may add as much",
+    )
+    add_config_flag(parser.add_argument)
+    add_flags(parser.add_argument, only=("target", "python", "devices", "workers", "kvstore", "fault", "seed", "out"))
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if importlib.util.find_spec("hypothesis") is None:
+        raise UsageError("exploring needs Hypothesis: pip install 'kvproof[explore]'")
+    from msgspec.structs import replace
+
+    from kvproof.execution.machine import begin_run
+    from kvproof.matrix import values
+    from kvproof.matrix.bench import Outcome
+    from kvproof.matrix.config import find_config
+    from kvproof.matrix.controller import announce
+    from kvproof.matrix.explore import Exploration, explore, passes
+    from kvproof.matrix.ledger import claim_folder
+    from kvproof.matrix.request import read_request
+    from kvproof.matrix.solo import open_solo
+    from kvproof.model.record import exit_status
+    from kvproof.model.storage import to_json
+    from kvproof.report import publish, replacing, terminal
+
+    seconds, request = values.seconds(arguments.seconds, "--seconds"), read_request(vars(arguments))
+    config, out = find_config(arguments.config), Path(arguments.out or DEFAULT_OUT)
+    run = begin_run(project=config.folder)
+    claim_folder(out, "--out")
+    with replacing(out):
+        solo = open_solo(config, request, announce=announce)
+    exploration, interrupted = Exploration(), False
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        explore(solo, exploration, seconds=seconds, tell=lambda found: announce(f"Found {found.result.id}"))
+    except KeyboardInterrupt:
+        interrupted = True
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+    tally = sum(exploration.tallies.values(), Counter[str]())
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in tally.most_common())
+    notes = [f"Generated scenarios, from seed {solo.config.seed}: {counts or 'none'}."]
+    notes += ["The search was interrupted."] * interrupted
+    outcomes = [Outcome(found.result, to_json(found.file, indent=1)) for found in exploration.found.values()]
+    record = solo.record(run, [*outcomes, *map(Outcome, passes(exploration))], out, notes=notes)
+    record.results[:] = [
+        replace(each, replay=shlex.join(["kvproof", "replay", str(out / each.evidence), *solo.target_flags()]))
+        if each.evidence
+        else each
+        for each in record.results
+    ]
+    publish(record, out)
+    terminal.print_summary(record, out)
+    return 128 + signal.SIGINT if interrupted else exit_status(result.verdict for result in record.results)

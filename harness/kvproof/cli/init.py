@@ -1,0 +1,31 @@
+"""`kvproof init`: a commented config, and a driver that works as it stands."""
+
+import argparse
+import os
+import shlex
+from importlib.resources import files
+from pathlib import Path
+
+from kvproof.model.errors import UsageError
+
+_FILES = ("kvproof.toml", "kvproof_driver.py")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", nargs="?", default=".", help="where to write (default: here)")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    folder = Path(arguments.folder)
+    config, driver = paths = [folder / name for name in _FILES]
+    if present := [str(path) for path in paths if os.path.lexists(path)]:
+        raise UsageError(f"nothing was written, so as not to replace {' and '.join(present)}. Name another folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in paths:
+            path.write_bytes((files("kvproof.matrix") / "starter" / f"{path.name}.in").read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot write in {folder}: {error.strerror}") from error
+    command = "kvproof run" if folder == Path() else f"kvproof run --config {shlex.quote(str(config))}"
+    print(f"Wrote {config} and {driver}.\nTry `{command}`, then put your own store in the driver.")
+    return 0

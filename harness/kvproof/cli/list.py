@@ -1,0 +1,62 @@
+"""`kvproof list`: the checks, the faults or the targets."""
+
+import argparse
+from collections.abc import Iterator
+
+from kvproof.matrix.flags import add_config_flag
+from kvproof.model.storage import to_json
+
+Row = dict[str, object]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("what", choices=("checks", "faults", "targets"), type=str.lower)
+    parser.add_argument("--json", action="store_true", help="print a JSON list of objects")
+    add_config_flag(parser.add_argument)
+
+
+def _checks() -> Iterator[Row]:
+    from kvproof.matrix.catalogue import all_checks
+
+    for entry in all_checks().values():
+        yield {"id": entry.id, "invariants": entry.invariants, "summary": entry.summary}
+
+
+def _faults() -> Iterator[Row]:
+    from kvproof.guest.faults import catalogue
+
+    for fault in catalogue().values():
+        yield {"name": fault.name, "invariants": fault.invariants, "summary": fault.summary, "source": fault.source}
+
+
+def _targets(config_file: str | None) -> Iterator[Row]:
+    from kvproof.guest.drivers import BUILT_IN
+    from kvproof.matrix.config import find_config
+
+    config = find_config(config_file)
+    recipes = {recipe.target.name: recipe for recipe in config.targets} if config.path else {}
+    for name, recipe in recipes.items():
+        built = [f"Python {recipe.python_version}"] * bool(recipe.python_version)
+        built += [*recipe.base_requirements, *recipe.requirements]
+        summary = f"from the config, with {recipe.target.python or ', '.join(built) or 'the Python of kvproof'}"
+        yield {"name": name, "driver": recipe.target.driver, "summary": summary}
+    for name in BUILT_IN:
+        if name not in recipes:
+            yield {"name": name, "driver": name, "summary": "built in"}
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from kvproof.report.text import one_line
+
+    rows = list({"checks": _checks(), "faults": _faults(), "targets": _targets(arguments.config)}[arguments.what])
+    if arguments.json:
+        print(to_json(rows, indent=2))
+        return 0
+    table = [
+        [" ".join(value) if isinstance(value, tuple | list) else one_line(str(value)) for value in row.values()][:3]
+        for row in rows
+    ]
+    first, second = (max(len(line[column]) for line in table) for column in (0, 1))
+    for name, middle, summary in table:
+        print(f"{name:<{first}}  {middle:<{second}}  {summary}")
+    return 0

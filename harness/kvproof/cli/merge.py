@@ -1,0 +1,31 @@
+"""`kvproof merge`: join the records of a sharded run, and report on the whole."""
+
+import argparse
+
+from kvproof.archive.merge import merge
+from kvproof.matrix.flags import filled, path
+from kvproof.model.errors import UsageError
+from kvproof.model.record import exit_status
+from kvproof.report import publish, terminal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sources", nargs="+", type=path, metavar="DIR", help="the --out folder of each shard")
+    parser.add_argument("--out", required=True, type=path, metavar="DIR", help="where the joined reports go")
+    parser.add_argument("--archive", type=path, metavar="DIR", help="add the joined run to this archive, and triage it")
+    parser.add_argument("--name", type=filled, help="the joined run's name (default: that of its parts)")
+    parser.add_argument(
+        "--fail-on-regression",
+        action="store_true",
+        help="with --archive: exit 1 on any regression, such as a lost cell",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.fail_on_regression and arguments.archive is None:
+        raise UsageError("--fail-on-regression needs --archive, which holds the run to compare with.")
+    record = merge(arguments.sources, arguments.out, name=arguments.name)
+    triage = publish(record, arguments.out, archive=arguments.archive)
+    terminal.print_summary(record, arguments.out, triage=triage)
+    status = exit_status(result.verdict for result in record.results)
+    return status or int(arguments.fail_on_regression and triage is not None and triage.regressions > 0)

@@ -1,0 +1,43 @@
+"""`kvproof replay`: play a scenario file again, on its own target or on another."""
+
+import argparse
+import re
+from pathlib import Path
+
+from kvproof.matrix.flags import add_config_flag, add_flags
+from kvproof.model.errors import UsageError
+from kvproof.model.record import Result, exit_status
+from kvproof.model.scenario import load_scenario_file
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", type=Path, help="a run's evidence, or what `kvproof explore` wrote")
+    add_config_flag(parser.add_argument)
+    add_flags(parser.add_argument, only=("target", "python", "fault"))
+
+
+def _print(result: Result) -> None:
+    from kvproof.report import summary
+    from kvproof.report.text import one_line
+
+    print(one_line(f"{result.verdict.upper()}{f' {result.cause}' if result.cause else ''}: {result.id}", 700))
+    for label, value in {"what": result.message, **summary.facts(result), "mode": result.device_mode}.items():
+        if value:
+            print(f"  {label:<8}{one_line(value, 700)}")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from kvproof.matrix.config import find_config
+    from kvproof.matrix.controller import announce
+    from kvproof.matrix.replay import replay
+    from kvproof.matrix.request import read_request
+    from kvproof.matrix.solo import open_solo
+
+    file = load_scenario_file(arguments.file)
+    if not arguments.target and not re.fullmatch(r"[\w.+-]+(?<!\.py)", file.target, re.IGNORECASE):
+        # A scenario file is data, perhaps from a stranger's bug report, so it may not choose code to run.
+        raise UsageError(f"{arguments.file}: its target, {file.target[:100]!r}, is not a name. Give one with --target.")
+    request = read_request(vars(arguments) | {"target": arguments.target or [file.target]})
+    result = replay(open_solo(find_config(arguments.config), request, announce=announce), file, place=arguments.file)
+    _print(result)
+    return exit_status([result.verdict])

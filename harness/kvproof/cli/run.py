@@ -1,0 +1,56 @@
+"""`kvproof run`: the matrix, from a config and flags to the reports."""
+
+import argparse
+import signal
+from pathlib import Path
+
+from kvproof.matrix.flags import DEFAULT_OUT, add_config_flag, add_flags, add_jobs_flag
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_flag(parser.add_argument)
+    add_flags(parser.add_argument)
+    add_jobs_flag(parser.add_argument)
+    parser.add_argument(
+        "--tx", metavar="SPEC", action="append", default=[], help="a remote worker, as for pytest-xdist"
+    )
+    parser.add_argument(
+        "--git-bisect", action="store_true", help="exit as `git bisect run` expects: 125 where kvproof cannot tell"
+    )
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from kvproof.execution.machine import begin_run
+    from kvproof.matrix.config import find_config
+    from kvproof.matrix.controller import announce
+    from kvproof.matrix.ledger import Ledger, claim_folder
+    from kvproof.matrix.plan import make_plan
+    from kvproof.matrix.request import read_jobs, read_remote_workers, read_request
+    from kvproof.matrix.session import run_session
+    from kvproof.model.record import exit_status
+    from kvproof.report import publish, replacing, terminal
+
+    request, remote = read_request(vars(arguments)), read_remote_workers(arguments.tx)
+    config = find_config(arguments.config)
+    run = begin_run(project=config.folder)
+    jobs = 0 if remote and arguments.jobs is None else read_jobs(arguments.jobs, run.environment.cpus)
+    out, archive = Path(arguments.out or DEFAULT_OUT), Path(arguments.archive) if arguments.archive else None
+    with replacing(out):
+        ledger = Ledger(make_plan(config, request, announce=announce), run)
+        claim_folder(out, "--out")
+        if archive:
+            claim_folder(archive, "--archive")
+    with terminal.Progress(len(ledger.cells)) as progress:
+        record, interrupted = run_session(ledger, out, jobs=jobs, remote=remote, on_result=progress.advance)
+    triage = publish(record, out, archive=None if interrupted else archive)
+    terminal.print_summary(record, out, triage=triage)
+    return 128 + signal.SIGINT if interrupted else exit_status(result.verdict for result in record.results)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    # A CI runner ends a job that is out of time with SIGTERM: write what there is, as after Ctrl-C.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _run(arguments)
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,1 @@
+"""Environments, worlds and deadlines: all that starts and ends processes."""

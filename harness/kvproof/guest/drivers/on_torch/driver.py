@@ -1,0 +1,98 @@
+"""The job of a library on torch: a process for each device, or one plain process for one device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from kvproof.guest import Driver, KVStore, World
+from kvproof.guest.drivers.torch import job, optimizers, settings
+
+_FEATURES = (
+    *optimizers.FEATURES,
+    *("float16", "bfloat16", "float64", "unused", "frozen", "tied", "buffer", "sparse"),
+    *("clip_norm", "clip_gradient", "skip_nonfinite", "resize", "dead_peers"),
+)
+_REASONS = {
+    "the library has no parameter server": (
+        *("set_optimizer", "set_updater", "compress", "compression", "duplicate_messages"),
+        *("update_on_kvstore", "placement", "capitals"),
+    ),
+    "its collectives take one dense, unnamed tensor from each rank": (
+        *("keys_by_name", "refusals", "dtype_refusals", "long_lists", "sparse_array"),
+    ),
+    "its optimizers and schedulers are torch's, which have no such thing": ("ftml", "same_optimizer", "schedule_base"),
+    "its mixed precision casts operations, and keeps no second copy of the weights": ("multi_precision",),
+    "the loop gives every batch's mean the same weight, and an empty batch has no mean": ("empty_batches",),
+    "the library gives every rank the same number of batches": ("run_out",),
+    "the library has no models of its own": ("stock",),
+    "a rank keeps its one device": ("shifted",),
+    "the library adopts torch's job, whose restart the target torch checks": ("leave",),
+}
+_ON_NCCL = {
+    "dead_peers": "NCCL notices only when its timeout of minutes has passed",
+    "sparse": "NCCL reduces only dense tensors",
+}
+
+
+def is_distributed(world: World) -> bool:
+    """One device is run as users run it, with no process group, unless the library would then take every card."""
+    return world.ranks > 1 or world.gpus > 1
+
+
+class LibraryDriver(Driver):
+    """The libraries adopt a process group that exists, so none of them opens torch's TCP store on every address."""
+
+    def enter(self, world: World) -> int:
+        """Have the library set a small model up for training, and return its count of processes."""
+        raise NotImplementedError
+
+    def completed(self, kvstore: KVStore, *, entry_point: str) -> KVStore:
+        """Add to a kvstore type what holds for every such library."""
+        lacks: Mapping[str, str] = {
+            **{feature: reason for reason, features in _REASONS.items() for feature in features},
+            **(_ON_NCCL if self.gpus() else {}),
+            **kvstore.lacks,
+        }
+        return replace(
+            kvstore,
+            features=_FEATURES,
+            lacks={feature: reason for feature, reason in lacks.items() if feature != "stock" or not kvstore.stock},
+            conventions={**optimizers.CONVENTIONS, "weighting": "batch", **kvstore.conventions},
+            process_per_device=True,
+            own_gpus=True,
+            entry_points={entry_point: self.join},
+            settings=dict.fromkeys(settings.READERS, ""),
+            optimizer_defaults=optimizers.DEFAULTS,
+        )
+
+    def preload(self) -> None:
+        import torch._dynamo  # noqa: F401  # every optimizer imports it on first use
+
+    def gpus(self) -> int:
+        return int(torch.cuda.device_count())
+
+    def variables(self, world: World) -> dict[str, str]:
+        return {**(job.variables(world) if is_distributed(world) else {}), "OMP_NUM_THREADS": "1"}
+
+    def join(self, world: World) -> int:
+        self._single_device = settings.read()
+        torch.set_num_threads(1)
+        if is_distributed(world) and not dist.is_initialized():
+            job.join(world, launched=self.launched)
+        return self.enter(world)
+
+    def setting(self, world: World, name: str) -> tuple[object, object]:
+        return self._single_device[name], settings.read()[name]
+
+    def probe(self, world: World) -> float:
+        total = torch.tensor(world.rank + 1.0, device=job.device(world))
+        if is_distributed(world):
+            dist.all_reduce(total)
+        return float(total)
+
+    def communicators(self, world: World) -> int:
+        return int(dist.get_pg_count())

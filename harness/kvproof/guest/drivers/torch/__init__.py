@@ -1,0 +1,136 @@
+"""The PyTorch driver: one process for each device, on gloo or NCCL.
+
+Classes and functions of torch are looked up when they are used, so that a patch of torch takes effect.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from kvproof.guest import Driver, KVStore, World
+from kvproof.guest.drivers.torch import job, optimizers
+
+_OWN_LOOP = "torch leaves this to the user's loop"
+_NO_SERVER = "torch has no parameter server"
+_NO_NAMES = "collectives are matched by their order, and have no names"
+_STORE_LACKS = {
+    **dict.fromkeys(("keys_by_name", "refusals", "dtype_refusals"), _NO_NAMES),
+    **dict.fromkeys(("set_optimizer", "set_updater", "compress", "duplicate_messages"), _NO_SERVER),
+    "long_lists": "a collective takes one tensor from each rank",
+}
+_TRAINING_LACKS = {
+    **dict.fromkeys(("update_on_kvstore", "placement", "capitals"), _NO_SERVER),
+    **dict.fromkeys(("loss", "evaluate"), _OWN_LOOP),
+    "fit_from": "torch's sampler keeps no position; that is left to the user's loop",
+    "keys_by_name": "every rank must register its parameters in one order",
+    "ftml": "torch.optim has no FTML",
+    "compression": "torch has no 2-bit compression",
+    "multi_precision": "of torch's wrappers, only FSDP2 keeps master weights",
+    "same_optimizer": "a torch optimizer belongs to the parameters that it was built with",
+    "schedule_base": "a torch scheduler always takes its base rate from the optimizer",
+    "shifted": "a rank keeps its one device",
+}
+_FEATURES = ("float16", "bfloat16", "float64", "dead_peers", "strict_entry")
+_TRAINING_FEATURES = ("clip_norm", "clip_gradient", "skip_nonfinite", "unused", "frozen", "tied", "buffer", "resize")
+# Imported late: the drivers of the libraries that stand on torch load this package, and need none of them.
+_OWN_MODULES = ("collectives", "replicated", "settings", "sharded")
+
+
+class Torch(Driver):
+    packages = ("torch",)
+
+    def preload(self) -> None:
+        importlib.import_module("torch._dynamo")  # the first optimizer would, and it costs as much as torch itself
+        for name in _OWN_MODULES:
+            importlib.import_module(f"{__name__}.{name}")
+
+    def kvstores(self) -> Mapping[str, KVStore]:
+        from kvproof.guest.drivers.torch import collectives, replicated, settings, sharded
+
+        on_nccl = {"dead_peers": "NCCL notices only when its timeout of minutes has passed"} if self.gpus() else {}
+        dense_only = "NCCL reduces only dense tensors" if self.gpus() else ""
+        two_phase = KVStore(
+            store=collectives.TwoPhase,
+            features=_FEATURES,
+            lacks={**on_nccl, **_STORE_LACKS, "sparse_array": "only `all_reduce` takes sparse tensors"},
+            process_per_device=True,
+            own_gpus=True,
+        )
+        all_reduce = replace(
+            two_phase,
+            store=collectives.AllReduce,
+            lacks={**on_nccl, **_STORE_LACKS, **({"sparse_array": dense_only} if dense_only else {})},
+            entry_points={"init_process_group": self._enter},
+            settings=dict.fromkeys(settings.READERS, ""),
+            own_gpus=False,
+        )
+        lacks = {**on_nccl, **_TRAINING_LACKS, **({"sparse": dense_only} if dense_only else {})}
+        ddp = replace(
+            all_reduce,
+            store=None,
+            trainer=replicated.Replicated,
+            features=(*_FEATURES, *optimizers.FEATURES, *_TRAINING_FEATURES, "sparse"),
+            lacks=lacks,
+            conventions={**optimizers.CONVENTIONS, "schedule_on_skip": "advanced", "padding": "replicas"},
+            tunings=replicated.DDP_TUNINGS,
+            entry_points={"init_process_group": self._enter, "wrapping": self._wrap},
+            optimizer_defaults=optimizers.DEFAULTS,
+        )
+        zero = replace(ddp, trainer=replicated.Zero, tunings=replicated.ZERO_TUNINGS)
+        lacks = {**lacks, "run_out": "Join does not support FSDP2", "sparse": "FSDP2 takes only dense gradients"}
+        del lacks["multi_precision"]
+        fsdp2 = replace(
+            ddp,
+            trainer=sharded.Sharded,
+            features=(*ddp.features, "multi_precision"),
+            lacks=lacks,
+            conventions={**ddp.conventions, "unused": "zero"},
+            tunings=sharded.TUNINGS,
+            own_gpus=True,
+        )
+        return {"collectives": all_reduce, "two_phase": two_phase, "ddp": ddp, "zero": zero, "fsdp2": fsdp2}
+
+    def gpus(self) -> int:
+        return int(torch.cuda.device_count())
+
+    def variables(self, world: World) -> Mapping[str, str]:
+        return job.variables(world)
+
+    def _enter(self, world: World) -> int:
+        return job.join(world, launched=self.launched)
+
+    def _wrap(self, world: World) -> None:
+        """Wrap a model as a library does: in the job that exists, or else in a new one."""
+        from kvproof.guest.drivers.torch import settings
+
+        if not dist.is_initialized():
+            self._enter(world)
+        settings.run_a_pass(world)
+
+    def join(self, world: World) -> int:
+        from kvproof.guest.drivers.torch import settings
+
+        self._single_device = settings.read()
+        return self._enter(world)
+
+    def setting(self, world: World, name: str) -> tuple[object, object]:
+        from kvproof.guest.drivers.torch import settings
+
+        settings.run_a_pass(world)
+        return self._single_device[name], settings.read()[name]
+
+    def probe(self, world: World) -> float:
+        value = torch.tensor([dist.get_rank() + 1.0], device=job.device(world))
+        dist.all_reduce(value)
+        return float(value)
+
+    def leave(self, world: World) -> None:
+        dist.destroy_process_group()
+
+    def communicators(self, world: World) -> int:
+        return int(dist.get_pg_count())

@@ -1,0 +1,54 @@
+"""How the ranks of a torch job find each other: through a file and loopback, or as a launcher has arranged."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from kvproof.guest import World
+
+_rendezvous_numbers = itertools.count()
+
+
+def variables(world: World) -> dict[str, str]:
+    """Return what `torchrun` would set, with every interface on loopback."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    per_worker = world.ranks // world.workers
+    return {
+        "RANK": str(world.rank),
+        "WORLD_SIZE": str(world.ranks),
+        "LOCAL_RANK": str(world.rank % per_worker),
+        "LOCAL_WORLD_SIZE": str(per_worker),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(world.ports[0]),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+
+
+def device(world: World) -> Any:
+    if not world.gpus:
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", world.rank)) % world.gpus)
+
+
+def backend(world: World) -> str:
+    """NCCL refuses two ranks on one card, so ranks that share cards use gloo."""
+    return "nccl" if world.gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", world.ranks)) else "gloo"
+
+
+def join(world: World, *, launched: bool = False) -> int:
+    """Create the default process group, and return its size. It blocks until every rank has called it."""
+    if world.gpus:
+        torch.cuda.set_device(device(world))
+    else:
+        torch.set_num_threads(1)
+    # The TCP store listens on every address, whatever MASTER_ADDR says. A file serves for one rendezvous only.
+    place = "env://" if launched else f"file://{world.folder}/rendezvous-{next(_rendezvous_numbers)}"
+    dist.init_process_group(backend(world), init_method=place, rank=world.rank, world_size=world.ranks)
+    return int(dist.get_world_size())

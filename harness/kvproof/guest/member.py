@@ -1,0 +1,108 @@
+"""A process of a world: a rank that plays scenarios until it is killed, or a helper."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from kvproof.guest import vetting
+from kvproof.guest.channel import dial
+from kvproof.guest.contract import ContractError, Driver, Unobservable, World
+from kvproof.guest.players import lifecycle, single, store, training
+from kvproof.guest.players.session import Session, summarise
+
+_PLAYERS = {
+    "store": store.play,
+    "training": training.play,
+    "lifecycle": lifecycle.play,
+    "stock": single.play_stock,
+    "setting": single.play_setting,
+}
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+_GUEST = os.path.dirname(os.path.abspath(__file__))
+
+
+def _is_ours(error: BaseException) -> bool:
+    """Say whether an error shows a broken kit, driver or environment, rather than a broken target."""
+    if isinstance(error, (ContractError, ImportError)):
+        return True
+    innermost = traceback.extract_tb(error.__traceback__)[-1].filename
+    user_driver = getattr(sys.modules.get("kvproof_user_driver"), "__file__", None)
+    if innermost.startswith(os.path.join(_GUEST, "drivers")) or innermost == user_driver:
+        return isinstance(error, NameError)
+    return innermost.startswith(_GUEST) and not innermost.startswith(os.path.join(_GUEST, "faults"))
+
+
+def _obey(session: Session, request: Any) -> None:
+    session.operation = None if request.do == "join" else -1
+    try:
+        if request.do == "join":
+            size = session.driver.join(session.world)
+            if isinstance(size, bool) or not hasattr(size, "__index__"):
+                raise ContractError(f"join() returned {size!r}, and the number of ranks is due")
+            session.channel.send(event="done", ranks=size)
+        else:
+            session.folder = request.folder
+            _PLAYERS[request.scenario.kind](session, request.scenario)
+            session.channel.send(event="done")
+    except Unobservable as reason:
+        session.channel.send(event="unobservable", message=str(reason))
+    except Exception as error:
+        traceback.print_exc()
+        sys.stderr.flush()
+        if isinstance(error, ContractError):
+            session.channel.send(event="broken", message=f"the driver breaks the contract: {error}")
+        else:
+            event = "broken" if _is_ours(error) else "raised"
+            session.channel.send(event=event, operation=session.operation, message=summarise(error))
+
+
+def play(spec: Mapping[str, Any], driver: Driver, world: World, number: int) -> None:
+    faulthandler.enable()
+    channel = dial(*spec["contact"], number=number, rank=world.rank)
+    try:
+        vetting.plant(spec["fault"])
+        session = Session(channel, driver, driver.kvstores()[world.kvstore], world)
+    except Exception as error:
+        channel.send(event="broken", message=f"cannot set the world up: {summarise(error)}")
+        raise
+    if spec["launched"]:
+        threading.Thread(target=_exit_with, args=(dial(*spec["contact"], number=number, rank=-1),), daemon=True).start()
+    try:
+        while not session.lost_a_peer:
+            _obey(session, channel.receive())
+    except EOFError:
+        pass
+    os._exit(0)  # as a script would end on its error. In a ring, that is how the news of a death travels on.
+
+
+def _exit_with(lifeline: Any) -> None:
+    """End a rank on another host, where kvproof cannot kill it, even if its main thread waits for ever."""
+    try:
+        lifeline.receive()
+    finally:
+        os._exit(1)
+
+
+def assist(spec: Mapping[str, Any], driver: Driver, world: World, name: str) -> None:
+    vetting.plant(spec["fault"])
+    driver.serve(world, name)
+
+
+def launched(spec: Mapping[str, Any]) -> None:
+    """Be a rank that a launcher started."""
+    rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), None)
+    if rank is None:
+        sys.exit(f"the launcher set none of {', '.join(_RANK_VARIABLES)}")
+    fields = dict(spec["world"])
+    if not os.path.isdir(fields["folder"]):
+        fields["folder"] = tempfile.gettempdir()
+    driver = vetting.load_driver(spec["driver"], launched=True)
+    driver.preload()
+    play(spec, driver, World(rank=int(rank), ports=(), **fields), spec["number"])

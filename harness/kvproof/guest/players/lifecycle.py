@@ -1,0 +1,37 @@
+"""Plays a lifecycle scenario: after each call it uses the job, and counts what the process holds."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from functools import partial
+from typing import Any
+
+from kvproof.guest.players.session import Session
+
+
+def _sockets() -> int:
+    found = 0
+    for descriptor in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):
+            found += stat.S_ISSOCK(os.fstat(int(descriptor)).st_mode)
+    return found
+
+
+def play(session: Session, scenario: Any) -> None:
+    driver: Any = session.driver
+    before = _sockets()
+    for session.operation, name in enumerate(scenario.calls):
+        session.meet()
+        if name == "leave":
+            driver.leave(session.world)
+            continue
+        session.attempt(partial(session.kvstore.entry_points[name], session.world))
+        session.progress()
+        session.observe("probe", float(driver.probe(session.world)))
+        session.meet()
+        held = {"sockets": _sockets() - before}
+        if hasattr(driver, "communicators"):
+            held["communicators"] = int(driver.communicators(session.world))
+        session.observe("held", held)

@@ -1,0 +1,79 @@
+"""A rank's line to kvproof while it plays, and the operations that every kind of scenario has."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kvproof.guest.channel import Channel
+from kvproof.guest.contract import ContractError, Driver, KVStore, Unobservable, World
+
+if TYPE_CHECKING:
+    from kvproof.guest.recipes import Array
+
+
+def summarise(error: BaseException) -> str:
+    """Return an error's type and text, and the line that raised it."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    text = str(error).strip()[:600]
+    return f"{type(error).__name__}{': ' if text else ''}{text} (at {os.path.basename(frame.filename)}:{frame.lineno})"
+
+
+def as_array(value: object, source: str) -> Array:
+    if not isinstance(value, (np.ndarray, np.generic)) or value.dtype.kind in "OSU":
+        raise ContractError(f"{source} gave a {type(value).__name__}, and a numpy array of numbers is due")
+    return np.asarray(value)
+
+
+class Session:
+    def __init__(self, channel: Channel, driver: Driver, kvstore: KVStore, world: World) -> None:
+        self.channel, self.driver, self.kvstore, self.world = channel, driver, kvstore, world
+        self.operation: int | None = None
+        self.folder = ""  # shared by the plays of one cell
+        self.lost_a_peer = False
+
+    def progress(self) -> None:
+        """Say which operation is about to run, so that a crash or a hang can be placed."""
+        self.channel.post(event="at", operation=self.operation)
+
+    def observe(self, quantity: str, value: object, *, step: int = 0) -> None:
+        self.channel.queue(event="saw", operation=self.operation, step=step, quantity=quantity, value=value)
+
+    def attempt(self, action: Callable[[], object]) -> None:
+        """Do something that may raise, and observe the error's text, or None."""
+        try:
+            action()
+        except (ContractError, Unobservable):
+            raise
+        except Exception as error:
+            self.observe("refusal", summarise(error))
+        else:
+            self.observe("refusal", None)
+
+    def tick(self) -> int:
+        """Return kvproof's logical time: later than every tick that any rank has been given."""
+        self.channel.send(event="tick")
+        return int(self.channel.receive().time)
+
+    def meet(self, _: Any = None) -> None:
+        self.channel.send(event="meet", operation=self.operation)
+        self.channel.receive()
+
+    def delay(self, operation: Any) -> None:
+        if operation.rank == self.world.rank:
+            time.sleep(operation.duration_s)
+
+    def die(self, operation: Any) -> None:
+        self.meet()
+        if operation.rank == self.world.rank:
+            self.channel.send(event="dying")
+            self.channel.receive()
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.meet()  # ends when the victim is gone
+        self.lost_a_peer = True

@@ -1,0 +1,46 @@
+"""Messages to kvproof: one JSON file each, in a folder that kvproof empties as it reads."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+_POLL_S = 0.01
+
+
+class Channel:
+    def __init__(self, folder: Path, name: str, *, sender: str = "process") -> None:
+        self._inbox, self._name, self._sender = folder / "inbox", name, sender
+        self._numbers = itertools.count()
+        self._lock = threading.Lock()
+        self.waiting = False  # on another process of kvproof's making, and not on the script's own account
+
+    def send(self, kind: str, **fields: Any) -> None:
+        text = json.dumps({"kind": kind, **fields}, default=str, ensure_ascii=False)
+        with self._lock:
+            path = self._inbox / f"{self._name}.{self._sender}.{next(self._numbers):09}"
+            path.write_bytes(text.encode(errors="backslashreplace").replace(b"\\udc", b"\\\\udc"))
+            os.rename(path, f"{path}.json")
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        """Block. kvproof bounds the wait: it ends a process that waits in vain."""
+        self.waiting = True
+        while not ready():
+            time.sleep(_POLL_S)
+        self.waiting = False
+
+    def end(self, how: str, **fields: Any) -> NoReturn:
+        """Report the end of the run, then stay alive, so that a rank left waiting hangs as it would on GPUs."""
+        for stream in (sys.__stdout__, sys.__stderr__):
+            if stream is not None and not stream.closed:
+                stream.flush()
+        self.send("end", how=how, **fields)
+        while True:
+            time.sleep(60)

@@ -1,0 +1,106 @@
+"""The state that the recorder's parts share in one process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .channel import Channel
+from .tape import Reader, Tape, Writer
+from .tensors import STATE_WIDTH, sketch, unwatched
+from .weights import Models
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What kvproof asks of one process."""
+
+    name: str
+    role: str  # "alone", "rank" or "replay"
+    folder: str
+    log: str
+    files: str  # where the script's writes go; empty to let them through
+    script: str
+    module: str
+    arguments: list[str]
+    rank: int
+    world: int
+    steps: int
+    seed: int
+    cpu: bool
+    replayed: list[int]
+    micro_alone: int
+    nudge: bool
+    detail: bool
+
+
+@dataclass
+class Seen:
+    """What has been noticed since the last optimizer step. It travels with that step's report."""
+
+    samples: int = 0  # rows that reached the model
+    rows: list[int] = field(default_factory=list)
+    losses: list[float | None] = field(default_factory=list)
+    increments: list[dict[str, dict[str, str]]] = field(default_factory=list)
+    before_clip: dict[str, str] = field(default_factory=dict)
+    clip_is_finite: bool = False
+    clip_micro: int = 0  # backward passes before the first clipping
+    sites: dict[str, str] = field(default_factory=dict)
+    precision: list[str] = field(default_factory=list)
+    counted: list[int] = field(default_factory=list)  # targets that a mean cross-entropy did not ignore
+    class_weights: bool = False
+    divisor: float = 1.0  # the constants by which the loss was last divided
+    library: str = ""  # through which the script called backward
+    buffers: dict[str, str] = field(default_factory=dict)
+    shared_a_count: bool = False  # whole numbers were summed over the ranks before the first backward pass
+    forward_gap: float | None = None
+    forced: bool = False  # the model's inputs had to be replaced
+
+
+class Observer:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        folder = Path(plan.folder)
+        self.channel = Channel(folder, plan.name)
+        self.tape = Tape()
+        if plan.role == "rank":
+            self.tape = Writer(folder / "tape", plan.rank, self.channel)
+        elif plan.role == "replay":
+            self.tape = Reader(folder / "tape", plan.replayed, plan.micro_alone, self.channel)
+        self.models = Models()
+        self.seen = Seen()
+        self.model_depth = 0
+        self.in_backward = False
+        self.evaluations = 0  # calls of a model that cannot lead to a gradient
+        self.trainings = 0
+        self.operations = 0
+        self._begun = -1
+
+    @property
+    def active(self) -> bool:
+        """Whether what the script does now may bear on a gradient."""
+        return self.tape.listening and bool(self.models.optimizers)
+
+    def begin_step(self) -> None:
+        """Hand the weights from the ranks to the replay, just before a step first uses them."""
+        tape: Any = self.tape
+        if self._begun != tape.window:
+            self._begun = tape.window
+            with tape.paused(), unwatched():
+                if tape.recording and (self.plan.rank == 0 or self._is_sharded()):
+                    tape.put_weights(self.models.snapshot())
+                if tape.recording and tape.window == 0:  # a forward pass may rightly move them apart
+                    fixed = self.models.fixed().items()
+                    buffers = {name: each for name, each in fixed if not isinstance(each, torch.nn.Parameter)}
+                    self.seen.buffers = {name: sketch(each, width=STATE_WIDTH) for name, each in buffers.items()}
+                self.take_weights()
+
+    def take_weights(self) -> None:
+        if isinstance(self.tape, Reader):
+            self.models.restore(self.tape.get_weights(), nudge=self.plan.nudge)
+
+    def _is_sharded(self) -> bool:
+        return any(hasattr(tensor, "full_tensor") for tensor in self.models.state().values())

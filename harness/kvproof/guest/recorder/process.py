@@ -1,0 +1,147 @@
+"""Runs the script in one role, with the recorder around it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import linecache
+import os
+import platform
+import runpy
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from typing import Any
+
+import torch
+
+from . import cuda, sites
+from .draws import Operators
+from .files import Overlay
+from .forward import Forward
+from .groups import Groups
+from .launchers import Launchers
+from .loaders import Loaders
+from .observer import Observer, Plan
+from .patching import wrap
+from .steps import Steps
+from .tensors import seed, signs
+
+_HEARTBEAT_S = 0.5
+_LIBRARIES = ("torch", "accelerate", "transformers", "lightning", "pytorch_lightning")
+_COMMUNICATING = ("torch/distributed/", "torch/nn/parallel/", "torch/autograd/")
+
+signs(1)  # made before the fork, and so shared
+
+
+def _position(frames: list[tuple[str, int, str]]) -> dict[str, Any]:
+    """Describe a stack by the user's lines and the innermost library line, outermost first."""
+    listed = [(file, line, name) for file, line, name in frames if not file.startswith((sites.RECORDER, "<"))]
+    shown = [frame for frame in listed[:-1] if sites.is_users(frame[0])] + listed[-1:]
+    return {
+        "stack": [f"{sites.short(file)}:{line} in {name}" for file, line, name in shown],
+        "site": next((f"{sites.short(file)}:{line}" for file, line, _ in shown[::-1] if sites.is_users(file)), ""),
+        "communicating": _is_communicating(frames),
+    }
+
+
+def _is_communicating(frames: list[tuple[str, int, str]]) -> bool:
+    """Say whether the innermost code is a collective, or waits for one that was started earlier."""
+    for file, line, _ in reversed(frames):
+        if sites.is_users(file):
+            return any(word in linecache.getline(file, line) for word in (".wait(", ".synchronize("))
+        if any(part in file for part in _COMMUNICATING):
+            return True
+    return False
+
+
+def _beat(observer: Observer, main: int) -> None:
+    while True:
+        time.sleep(_HEARTBEAT_S)
+        walked = traceback.walk_stack(sys._current_frames()[main])
+        frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked][::-1]
+        observer.channel.send(
+            "beat",
+            **_position(frames),
+            waiting=observer.channel.waiting,
+            cpu_s=time.process_time() - time.thread_time(),  # gloo moves the data on threads of its own
+            operations=observer.operations,
+        )
+
+
+def _set_variables(plan: Plan) -> None:
+    """Give the process what torchrun would, and a place of its own for temporary files and trackers."""
+    temporary = os.path.join(plan.folder, "tmp-" + ("ranks" if plan.role == "rank" else plan.name))
+    os.makedirs(temporary, exist_ok=True)
+    os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(plan.rank)))
+    os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(plan.world)))
+    os.environ.update(GROUP_RANK="0", GROUP_WORLD_SIZE="1", TORCHELASTIC_RUN_ID="kvproof", TMPDIR=temporary)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500", MLFLOW_TRACKING_URI=f"file://{temporary}/mlruns")
+    tempfile.tempdir = None
+    if plan.cpu or not torch.cuda.is_available():
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+    else:
+        os.environ.update(ACCELERATE_TORCH_DEVICE="cuda:0")
+
+
+def _execute(plan: Plan) -> None:
+    sys.argv = [plan.script, *plan.arguments]
+    sys.path.insert(0, os.getcwd() if plan.module else os.path.dirname(os.path.realpath(plan.script)))
+    if not plan.module:
+        sites.own_folders.append(plan.script)
+        runpy.run_path(plan.script, run_name="__main__")
+        return
+    top = importlib.util.find_spec(plan.module.partition(".")[0])
+    sites.own_folders.extend([*(top.submodule_search_locations or [top.origin or ""])] if top else [])
+    runpy.run_module(plan.module, run_name="__main__", alter_sys=True)
+
+
+def run(request: dict[str, Any]) -> None:
+    """Never returns: kvproof ends the process once it has heard all."""
+    plan = Plan(**request)
+    _set_variables(plan)
+    sys.dont_write_bytecode = True
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    # Forked processes share their generators' state. Unseeded ranks differ in real life, and so they must here.
+    seed(plan.seed * 1009 + (plan.replayed[0] if plan.replayed else plan.rank))
+    observer = Observer(plan)
+    loaders = Loaders(observer)
+    Steps(observer, loaders)
+    Groups(observer)
+    Launchers(observer)
+    # Compiling is switched off, and choosing the default backend would still import it for seconds.
+    wrap(torch, "compile", lambda original, model=None, **_: original(model, backend="eager"))
+    if plan.files:
+        Overlay(plan.files, scratch=os.path.dirname(plan.folder))
+    threading.Thread(target=_beat, args=(observer, threading.get_ident()), daemon=True).start()
+    packages = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
+    observer.channel.send("start", python=platform.python_version(), packages=packages)
+    try:
+        with cuda.place(cpu=plan.cpu, rank=plan.rank, world=plan.world), Forward(observer), Operators(observer):
+            try:
+                _execute(plan)
+            except SystemExit as stop:
+                if stop.code not in (None, 0):
+                    raise
+            with contextlib.suppress(Exception):
+                loaders.audit()
+    except BaseException as error:
+        frames = [
+            (frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(error.__traceback__)
+        ]
+        _print_without_recorder(error)
+        problem = traceback.format_exception_only(type(error), error)[-1].strip()
+        observer.channel.end("crashed", error=problem, **_position(frames))
+    observer.channel.end("returned")
+
+
+def _print_without_recorder(error: BaseException) -> None:
+    report = traceback.TracebackException.from_exception(error)
+    if not os.environ.get("KVPROOF_TRACE"):
+        report.stack[:] = [
+            frame for frame in report.stack if not frame.filename.startswith((sites.RECORDER, "<frozen"))
+        ]
+    print("".join(report.format()), file=sys.__stderr__)

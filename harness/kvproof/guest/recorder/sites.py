@@ -1,0 +1,66 @@
+"""Tells the user's own code from libraries, and names the line of it that is running."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType
+
+RECORDER = os.path.dirname(os.path.abspath(__file__))
+_STANDARD = sysconfig.get_paths()["stdlib"] + os.sep
+_START = os.getcwd()
+own_folders: list[str] = []  # the user's code even if it is installed, as with `-m package.train`
+
+
+@functools.lru_cache(maxsize=None)
+def is_users(file: str) -> bool:
+    if file.startswith(("<", RECORDER)):
+        return False
+    installed = file.startswith(_STANDARD) or "site-packages" in file or "dist-packages" in file
+    return not installed or file.startswith(tuple(own_folders))
+
+
+@functools.lru_cache(maxsize=None)
+def short(file: str) -> str:
+    """Return a path from site-packages, the starting folder or the script's, where the file lies below one."""
+    if "-packages" + os.sep in file:
+        return file.rpartition("-packages" + os.sep)[2]
+    roots = [os.path.join(folder, "") for folder in (_START, *map(os.path.dirname, own_folders))]
+    return next((file[len(root) :] for root in roots if file.startswith(root)), file)
+
+
+def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """Yield the frames that are not the recorder's, innermost first."""
+    frame = frame or sys._getframe()
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(RECORDER):
+            yield frame
+        frame = frame.f_back
+
+
+def users_frames() -> Iterator[FrameType]:
+    return (frame for frame in frames() if is_users(frame.f_code.co_filename))
+
+
+def place(frame: FrameType | None) -> str:
+    return f"{short(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+def site() -> str:
+    """Return the innermost line of the user's code, such as "train.py:41"."""
+    return place(next(users_frames(), None))
+
+
+def called_by_user() -> bool:
+    """Say whether the patched function that asks was called straight from the user's code."""
+    return is_users(next(frames()).f_code.co_filename)
+
+
+def calling_library() -> str:
+    """Return the package that the user's code called to get here, such as "transformers"."""
+    inner = list(itertools.takewhile(lambda frame: not is_users(frame.f_code.co_filename), frames()))
+    return str(inner[-1].f_globals.get("__name__", "")).partition(".")[0] if inner else ""

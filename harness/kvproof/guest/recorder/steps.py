@@ -1,0 +1,215 @@
+"""Watches backward passes, clipping, schedulers and optimizer steps, and reports each step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from . import outline, sites
+from .loaders import Loaders
+from .observer import Observer, Seen
+from .patching import by_name, wrap
+from .tensors import STATE_WIDTH, sketch, tensors_in, unwatched, whole
+
+_GRADIENT_WIDTH = 64
+_MOST_BACKWARD_PASSES = 1024  # in one window; a script that makes more is taken never to step
+
+
+def _number(value: Any) -> float | None:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _divisor(loss: Any) -> float:
+    """Return the product of the constants that divide a loss after its last reduction."""
+    node, divisor = loss.grad_fn, 1.0
+    while node is not None and node.name().startswith(("Div", "Mul", "Add", "Neg")):
+        if node.name().startswith("Div"):
+            divisor *= _number(getattr(node, "_saved_other", None)) or 1.0
+        node = node.next_functions[0][0]
+    return divisor
+
+
+def _gradients(parameters: dict[str, Any], *, scale: float = 1.0) -> dict[str, str]:
+    with unwatched():
+        present = {name: tensor.grad for name, tensor in parameters.items() if tensor.grad is not None}
+        return {name: sketch(gradient, width=_GRADIENT_WIDTH, scale=scale) for name, gradient in present.items()}
+
+
+class Steps:
+    def __init__(self, observer: Observer, loaders: Loaders) -> None:
+        self._observer, self._loaders, self._tape = observer, loaders, observer.tape
+        self._depth = 0  # an optimizer may step another inside its own step
+        self._stepped: list[int] = []
+        self._schedules: dict[int, dict[str, Any]] = {}
+        self._in_scheduler = False
+        register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_post_hook(self._after_step)
+        wrap(torch.autograd, "backward", self._backward)
+        wrap(torch.Tensor, "backward", self._tensor_backward)
+        for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
+            wrap(torch.nn.utils, name, self._clip, torch.nn.utils.clip_grad)
+        wrap(torch.optim.lr_scheduler.LRScheduler, "step", self._step_scheduler)
+        for name in ("SequentialLR", "ChainedScheduler", "ReduceLROnPlateau", "CosineAnnealingWarmRestarts"):
+            wrap(getattr(torch.optim.lr_scheduler, name), "step", self._step_scheduler)
+        if self._tape.replaying:
+            wrap(getattr(torch.amp, "GradScaler", None), "_maybe_opt_step", self._step_as_the_ranks_did)
+
+    def _tensor_backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        # The method would switch the function modes off, and a checkpoint's second forward pass needs them.
+        call = by_name(original, args, kwargs)
+        torch.autograd.backward(call.pop("self"), call.pop("gradient", None), **call)
+
+    def _backward(self, original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+        observer, seen = self._observer, self._observer.seen
+        if observer.in_backward or not self._tape.listening:
+            return original(tensors, *args, **kwargs)
+        if self._tape.micro >= _MOST_BACKWARD_PASSES:
+            observer.channel.end("stopped")
+        detailed = observer.plan.detail and self._tape.replaying
+        with self._tape.paused(), unwatched():
+            seen.sites["backward"], seen.library = sites.site(), sites.calling_library()
+            for loss in tensors_in(tensors)[:1]:
+                seen.losses.append(_number(loss.detach()))
+                seen.divisor = _divisor(loss)
+            before = _gradients(observer.models.trained()) if detailed else {}
+        observer.in_backward = True
+        try:
+            original(tensors, *args, **kwargs)
+        finally:
+            observer.in_backward = False
+        with self._tape.paused():
+            if detailed:
+                seen.increments.append({"before": before, "after": _gradients(observer.models.trained())})
+        self._loaders.note_backward()
+        self._tape.next_micro()
+        self._tape.align_randomness("after backward")
+
+    def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        seen, observer = self._observer.seen, self._observer
+        listening = observer.active and observer.plan.role != "alone"
+        with self._tape.paused():
+            if listening:
+                chosen = {id(tensor) for tensor in parameters}
+                trained = observer.models.trained().items()
+                fresh = {
+                    name: tensor for name, tensor in trained if id(tensor) in chosen and name not in seen.before_clip
+                }
+                if not seen.before_clip:
+                    seen.clip_micro = self._tape.micro
+                seen.before_clip.update(_gradients(fresh))
+                seen.clip_is_finite |= _number(next(iter([*args, *kwargs.values()]), None)) is not None
+                seen.sites.setdefault("clip", sites.site())
+            return original(parameters, *args, **kwargs)
+
+    def _step_scheduler(self, original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._in_scheduler:
+            return original(scheduler, *args, **kwargs)
+        follows_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        self._schedules[id(scheduler)] = {
+            "steps": self._schedules.get(id(scheduler), {"steps": -1})["steps"] + 1,
+            "site": sites.site(),
+            "follows_metric": follows_metric,
+            "metric": _number(next(iter([*args, *kwargs.values()]), None)) if follows_metric else None,
+            "lengths": outline.scheduler_lengths(scheduler),
+            "scheduler": scheduler,  # held, so that no other takes its id
+        }
+        self._in_scheduler = True
+        try:
+            return original(scheduler, *args, **kwargs)
+        finally:
+            self._in_scheduler = False
+
+    def _step_as_the_ranks_did(self, _: Any, __: Any, optimizer: Any, ___: Any, *args: Any, **kwargs: Any) -> Any:
+        """A loss scaler skips a step on overflow, which need not strike a larger batch at the same time."""
+        tape: Any = self._tape
+        return optimizer.step(*args, **kwargs) if tape.micro >= tape.micro_due else None
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        self._depth += 1
+        if self._depth > 1 or not self._tape.listening:
+            return None
+        closure = kwargs.get("closure") or next(iter(args[1:2]), None)
+        if not callable(closure):
+            self._report(optimizer)
+            return None
+
+        def closure_then_report() -> Any:
+            loss = closure()
+            self._report(optimizer)
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": closure_then_report}
+        return (args[0], closure_then_report, *args[2:]), kwargs
+
+    def _after_step(self, *_: Any) -> None:
+        self._depth -= 1
+        if self._depth or not self._tape.listening:
+            return
+        plan = self._observer.plan
+        if self._tape.window >= plan.steps:
+            if plan.role != "rank" or not self._loaders.go_on_to_next_epoch():
+                self._loaders.audit()
+                self._observer.channel.end("stopped")
+            self._tape.recording = False
+        with self._tape.paused(), unwatched():
+            self._observer.take_weights()
+        self._tape.align_randomness("after step")
+
+    def _report(self, optimizer: Any) -> None:
+        observer, tape = self._observer, self._tape
+        if id(optimizer) not in self._stepped:
+            self._stepped.append(id(optimizer))
+        if not any(optimizer is known for known in observer.models.optimizers):
+            observer.models.optimizers.append(optimizer)
+        observer.seen.sites["step"] = sites.site()
+        with tape.paused(), unwatched():
+            report = self._measure(optimizer) if observer.plan.role != "alone" else {}
+            if tape.window == 0:
+                report.update(lengths=outline.script_lengths(), loop_turns=outline.loop_turns())
+            rates = [_number(group.get("lr")) for group in optimizer.param_groups]
+            schedules = [{**schedule, "scheduler": None} for schedule in self._schedules_of(optimizer)]
+            report.update(vars(observer.seen), rates=rates, schedules=schedules, micro=tape.micro)
+            report.update(micro_due=getattr(tape, "micro_due", 0), overflowed=getattr(tape, "overflowed", False))
+            tape.next_window()
+        observer.channel.send("step", optimizer=self._stepped.index(id(optimizer)), **report)
+        observer.seen = Seen()
+
+    def _schedules_of(self, optimizer: Any) -> list[dict[str, Any]]:
+        """Libraries wrap optimizers, so match them by their parameter groups."""
+        return [
+            schedule
+            for schedule in self._schedules.values()
+            if schedule["scheduler"].optimizer.param_groups[0] is optimizer.param_groups[0]
+        ]
+
+    def _measure(self, optimizer: Any) -> dict[str, Any]:
+        models = self._observer.models
+        parameters = models.trained(optimizer)
+        scale = _number(getattr(optimizer, "grad_scale", None)) or 1.0  # a fused optimizer unscales for itself
+        report: dict[str, Any] = {
+            "gradient": _gradients(parameters, scale=1 / scale),
+            "dtypes": sorted({str(tensor.dtype).rpartition(".")[2] for tensor in parameters.values()}),
+            "on_gpu": any(tensor.device.type == "cuda" for tensor in parameters.values()),
+        }
+        if self._observer.plan.role == "rank":
+            state = {
+                f"{key} of {name}": value if isinstance(value, torch.Tensor) else torch.tensor(value)
+                for name, tensor in parameters.items()
+                for key, value in optimizer.state.get(tensor, {}).items()
+                if isinstance(value, (torch.Tensor, int, float))
+            }
+            fixed = models.fixed() if self._tape.window == 0 else {}
+            frozen = {name: tensor for name, tensor in fixed.items() if isinstance(tensor, torch.nn.Parameter)}
+            for part, tensors in {"weights": {**parameters, **frozen}, "state": state}.items():
+                report[part] = {name: sketch(whole(tensor), width=STATE_WIDTH) for name, tensor in tensors.items()}
+        return report

@@ -1,0 +1,219 @@
+"""What the ranks consumed between two optimizer steps, handed to the replays one window at a time.
+
+An event is found again by its key: its kind and place, the micro-batch, and how many like it came before. So an
+evaluation on one rank alone does not shift the others, and every step starts afresh. kvproof deletes a window once
+each replay has passed it, and a rank runs two windows ahead at most, which bounds the disk.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import pickle
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .channel import Channel
+from .tensors import pickled, random_state, set_random_state
+
+WINDOW_MAX_BYTES = 512 << 20
+_WINDOWS_AHEAD = 2
+
+
+class Tape:
+    """The tape of a process that neither records nor replays."""
+
+    recording = False
+    replaying = False
+
+    def __init__(self) -> None:
+        self.window = 0  # optimizer steps so far
+        self.micro = 0  # backward passes in this window
+        self._counts: collections.Counter[Any] = collections.Counter()
+        self._pauses = 0
+        self._owner = threading.get_ident()
+        os.register_at_fork(after_in_child=self.stop_listening)  # a loader's worker
+
+    def stop_listening(self) -> None:
+        self._pauses += 1
+
+    @property
+    def listening(self) -> bool:
+        return not self._pauses
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave out what happens inside: it is the recorder's own work, or no part of the gradient."""
+        counts = int(threading.get_ident() == self._owner)
+        self._pauses += counts
+        try:
+            yield
+        finally:
+            self._pauses -= counts
+
+    def key(self, *parts: Any) -> tuple[Any, ...]:
+        self._counts[parts] += 1
+        return (*parts, self._counts[parts])
+
+    def put(self, key: Any, value: Any) -> None:
+        """Record a copy of `value`."""
+
+    def get(self, key: Any) -> list[Any]:
+        """Return what each replayed rank recorded under this key, leaving out those that recorded nothing."""
+        return []
+
+    def align_randomness(self, place: str) -> None:
+        """Put the global generators of a replay where those of its first rank stood."""
+
+    def next_micro(self) -> None:
+        self.micro += 1
+        self._counts.clear()
+
+    def next_window(self) -> None:
+        self.window += 1
+        self.micro = 0
+        self._counts.clear()
+
+
+class Writer(Tape):
+    def __init__(self, folder: Path, rank: int, channel: Channel) -> None:
+        super().__init__()
+        self.recording = True
+        self._folder, self._rank, self._channel = folder, rank, channel
+        self._events: dict[Any, bytes] = {}
+        self._batches: dict[Any, list[Any]] = {}
+        self._bytes = 0
+        self.overflowed = False
+
+    def _has_room(self, size: int) -> bool:
+        fits = self._bytes + size <= WINDOW_MAX_BYTES
+        self._bytes += size * fits
+        self.overflowed |= not fits
+        return fits
+
+    def put(self, key: Any, value: Any) -> None:
+        with self.paused():
+            content = pickled(value)
+        if content is not None and self._has_room(len(content)):
+            self._events[self.micro, key] = content
+
+    def put_batch(self, source: Any, parts: tuple[bytes | None, ...] | None) -> None:
+        """Add a loader's batch, or None for the end of its epoch."""
+        if self._has_room(sum(len(part or b"") for part in parts or ())):
+            self._batches.setdefault(source, []).append(parts)
+
+    def forget_batches(self, source: Any) -> None:
+        self._bytes -= sum(len(part or b"") for parts in self._batches.pop(source, []) for part in parts or ())
+
+    def align_randomness(self, place: str) -> None:
+        if self.recording:
+            self.put(self.key("randomness", place), random_state())
+
+    def _publish(self, name: str, content: Any, save: Any) -> None:
+        """Write this window's file, once there is room. kvproof closes the tape when no replay is left."""
+        closed, stale = self._folder / "closed", self._folder / f"{self.window - _WINDOWS_AHEAD}.{name}"
+        self._channel.wait_until(lambda: closed.exists() or not stale.exists())
+        self.recording = self.recording and not closed.exists()
+        if self.recording:
+            draft = self._folder / f"draft.{name}"
+            with draft.open("wb") as file:
+                save(content, file)
+            draft.rename(self._folder / f"{self.window}.{name}")
+
+    def put_weights(self, weights: dict[str, Any]) -> None:
+        if self._rank == 0:
+            self._publish("weights", weights, torch.save)
+
+    def next_window(self) -> None:
+        window = {"events": self._events, "batches": self._batches, "micro": self.micro}
+        self._publish(f"rank{self._rank}", window, pickle.dump)
+        self._events, self._batches, self._bytes = {}, {}, 0
+        super().next_window()
+
+
+class Reader(Tape):
+    """Gives each micro-batch of the replay its share of the ranks' micro-batches.
+
+    That is one from each rank, unless the script accumulates over more micro-batches when it is alone.
+    """
+
+    replaying = True
+
+    def __init__(self, folder: Path, ranks: list[int], micro_alone: int, channel: Channel) -> None:
+        super().__init__()
+        self._folder, self.ranks, self._micro_alone, self._channel = folder, ranks, micro_alone, channel
+        self._loaded = -1
+        self._windows: list[Any] = []
+        self._queues: dict[Any, collections.deque[Any]] = {}
+        self._share = len(ranks)
+
+    def _load(self) -> list[Any]:
+        if self._loaded != self.window:
+            paths = [self._folder / f"{self.window}.rank{rank}" for rank in self.ranks]
+            self._channel.wait_until(lambda: all(path.exists() for path in paths))
+            self._windows, self._loaded = [pickle.loads(path.read_bytes()) for path in paths], self.window
+            micro = self._windows[0]["micro"]
+            if self.window == 0 and self._micro_alone > micro > 0 and micro * len(paths) % self._micro_alone == 0:
+                self._share = micro * len(paths) // self._micro_alone
+            self._queue_batches()
+        return self._windows
+
+    def _queue_batches(self) -> None:
+        for source in {source for window in self._windows for source in window["batches"]}:
+            columns = [window["batches"].get(source, []) for window in self._windows]
+            queue = self._queues.setdefault(source, collections.deque())
+            for position in range(max(map(len, columns))):
+                row = [column[position] for column in columns if position < len(column)]
+                present = [parts for parts in row if parts is not None]
+                groups = [present[start : start + self._share] for start in range(0, len(present), self._share)]
+                queue.extend(groups or [[]])
+
+    @property
+    def dealt(self) -> int:
+        """How many micro-batches the replay makes for each one of a rank."""
+        self._load()
+        return len(self.ranks) // self._share
+
+    @property
+    def has_batches(self) -> bool:
+        """Whether a loader has fed the ranks."""
+        self._load()
+        return bool(self._queues)
+
+    @property
+    def micro_due(self) -> int:
+        return int(max(window["micro"] for window in self._load()) * len(self.ranks) // self._share)
+
+    def get(self, key: Any) -> list[Any]:
+        windows = self._load()
+        places = (
+            divmod(place, len(windows)) for place in range(self.micro * self._share, (self.micro + 1) * self._share)
+        )
+        found = (windows[rank]["events"].get((micro, key)) for micro, rank in places)
+        with self.paused():
+            return [pickle.loads(content) for content in found if content is not None]
+
+    def get_batches(self, source: Any) -> list[Any] | None:
+        """Return the next batches to join: none at the end of an epoch, and None where nothing was recorded."""
+        self._load()
+        queue = self._queues.get(source)
+        return queue.popleft() if queue else None
+
+    def get_weights(self) -> dict[str, Any]:
+        self._load()
+        path = self._folder / f"{self.window}.weights"
+        return torch.load(str(path), mmap=True, weights_only=True) if path.exists() else {}
+
+    def align_randomness(self, place: str) -> None:
+        for state in self.get(self.key("randomness", place))[:1]:
+            with self.paused():
+                set_random_state(state)
+
+    def next_window(self) -> None:
+        self._load()
+        super().next_window()

@@ -1,0 +1,155 @@
+"""Small stand-ins for tensors and samples: sketches, digests and pickles."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import io
+import pickle
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+try:
+    import numpy
+except ImportError:
+    numpy = None  # type: ignore[assignment]
+
+STATE_WIDTH = 8  # of a sketch that only has to show whether two tensors are equal
+_CHUNK = 1 << 20
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Switch the recorder's modes off for its own arithmetic, which they would slow down several times."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def whole(tensor: Any) -> Any:
+    """Return a plain dense tensor. For a sharded one this is a collective, which every rank must call."""
+    tensor = tensor.detach()
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor()
+        tensor = tensor.wait() if hasattr(tensor, "wait") else tensor
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+@functools.lru_cache(maxsize=None)
+def _signs() -> Any:
+    return torch.randint(2, (2 * _CHUNK,), generator=torch.Generator().manual_seed(0), device="cpu").double() * 2 - 1
+
+
+def signs(count: int, *, shift: int = 0) -> Any:
+    """Return fixed random signs, the same in every process."""
+    start = shift * 7919 % _CHUNK
+    return _signs()[start : start + count] if count <= _CHUNK else _signs().repeat(count // _CHUNK)[:count]
+
+
+def raw(tensor: Any) -> bytes:
+    flat = tensor.detach().cpu().resolve_conj().contiguous().reshape(-1)
+    flat = (flat.clone() if flat.stride() == (1,) else torch.cat([flat, flat[:0]])).view(torch.uint8)
+    return bytes(flat.tolist() if numpy is None else flat.numpy().tobytes())
+
+
+def sketch(tensor: Any, *, width: int, scale: float = 1.0) -> str:
+    """Fold a tensor into at most `width` float64 sums with random signs, in base64.
+
+    This is a count sketch (Charikar, Chen and Farach-Colton, 2002). It is linear, every element takes part, and it
+    keeps norms and inner products in expectation, so sketches are compared as the tensors would be.
+    """
+    flat = whole(tensor)
+    flat = (torch.view_as_real(flat) if flat.is_complex() else flat).reshape(-1)
+    width = max(1, min(width, flat.numel()))
+    sums = torch.zeros(width, dtype=torch.float64, device="cpu")
+    for number, chunk in enumerate(flat.split(_CHUNK)):
+        signed = chunk.cpu() * signs(chunk.numel(), shift=number)
+        full = signed.numel() // width * width
+        sums += signed[:full].view(-1, width).sum(0)
+        sums[: signed.numel() - full] += signed[full:]
+    return base64.b64encode(raw(sums * scale)).decode()
+
+
+def leaves(value: Any, *, depth: int = 6) -> Iterator[Any]:
+    """Yield what is not a container, in a fixed order."""
+    if depth and isinstance(value, Mapping):
+        value = list(value.values())
+    elif depth and dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type):
+        value = list(vars(value).values())
+    if depth and isinstance(value, (list, tuple)):
+        for item in value:
+            yield from leaves(item, depth=depth - 1)
+    else:
+        yield value
+
+
+def tensors_in(value: Any, *, depth: int = 6) -> list[Any]:
+    return [leaf for leaf in leaves(value, depth=depth) if isinstance(leaf, torch.Tensor)]
+
+
+class _Pickler(pickle.Pickler):
+    """Pickles a tensor's own elements. A row of a large tensor would otherwise take the whole storage along."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and value.layout == torch.strided and value.numel():
+            return _rebuild, (raw(value), value.dtype, tuple(value.shape), str(value.device))
+        return NotImplemented
+
+
+def _rebuild(content: bytes, dtype: Any, shape: tuple[int, ...], device: str) -> Any:
+    return torch.frombuffer(bytearray(content), dtype=dtype).reshape(shape).to(device, copy=True)
+
+
+def pickled(value: Any) -> bytes | None:
+    """Return the value's pickle, or None if it has none. Only processes of this same run ever load it."""
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    except Exception:
+        return None
+    return buffer.getvalue()
+
+
+def digest(value: Any) -> int:
+    """Identify a sample by its content."""
+    state = hashlib.blake2b(digest_size=7)
+    for leaf in leaves(value):
+        plain = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+        state.update(raw(leaf) if plain else pickled(leaf) or b"")
+    return int.from_bytes(state.digest(), "big")
+
+
+def random_state() -> tuple[Any, ...]:
+    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return torch.get_rng_state(), on_gpu, random.getstate(), numpy and numpy.random.get_state()
+
+
+def set_random_state(state: tuple[Any, ...]) -> None:
+    torch.set_rng_state(state[0])
+    if state[1] is not None:
+        torch.cuda.set_rng_state(state[1])
+    random.setstate(state[2])
+    if numpy:
+        numpy.random.set_state(state[3])
+
+
+def seed(number: int) -> None:
+    torch.default_generator.manual_seed(number)
+    random.seed(number)
+    if numpy:
+        numpy.random.seed(number % 2**32)
+
+
+@contextlib.contextmanager
+def random_state_kept() -> Iterator[None]:
+    state = random_state()
+    try:
+        yield
+    finally:
+        set_random_state(state)

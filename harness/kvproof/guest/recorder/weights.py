@@ -1,0 +1,138 @@
+"""Finds the script's models, and names their tensors alike in every process, however they are wrapped."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .patching import wrap
+from .tensors import signs, whole
+
+_WRAPPERS = {"DistributedDataParallel", "DataParallel", "OptimizedModule", "FullyShardedDataParallel", "_FabricModule"}
+
+
+def is_a(value: Any, names: set[str]) -> bool:
+    """Test by class name, for libraries that may not be installed."""
+    return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
+def is_wrapper(module: Any) -> bool:
+    return is_a(module, _WRAPPERS)
+
+
+def _is_ready(tensor: Any) -> bool:
+    return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
+
+
+def _unwrapped(module: Any, prefix: str = "") -> list[tuple[str, Any]]:
+    """List a module and those below it, by paths from which the wrappers are left out."""
+    found = [(prefix, module)]
+    for name, child in module._modules.items():
+        if child is not None:
+            found += _unwrapped(child, prefix if is_wrapper(module) else f"{prefix}{name}.")
+    return found
+
+
+class Models:
+    def __init__(self) -> None:
+        self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._serials = itertools.count()
+        self.optimizers: list[Any] = []
+        self._known: tuple[Any, ...] = ()
+        self._names: dict[int, str] = {}
+        self._tops: list[tuple[str, Any]] = []
+        self.used: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # modules that were called
+        wrap(torch.nn.Module, "__init__", self._note_module)
+        wrap(torch.nn.Module, "__setstate__", self._note_module)
+        wrap(torch.optim.Optimizer, "__init__", self._note_optimizer)
+
+    def _note_module(self, original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
+        self._modules[next(self._serials)] = module
+
+    def _note_optimizer(self, original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self.optimizers.append(optimizer)
+
+    def _outermost(self) -> list[Any]:
+        modules = [module for module in self._modules.values() if not is_wrapper(module)]
+        inner = {id(below) for module in modules for _, below in _unwrapped(module)[1:]}
+        return [module for module in modules if id(module) not in inner]
+
+    def trained(self, optimizer: Any = None) -> dict[str, Any]:
+        """Return the parameters of one optimizer or of all, by name."""
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        everything = {id(tensor): tensor for group in groups for tensor in group["params"]}
+        if tuple(everything) != self._known:
+            self._known = tuple(everything)
+            self._assign_names(everything)
+        chosen = optimizer.param_groups if optimizer else groups
+        return {self._names[id(tensor)]: tensor for group in chosen for tensor in group["params"] if _is_ready(tensor)}
+
+    def _assign_names(self, trained: dict[int, Any]) -> None:
+        tops = [top for top in self._outermost() if any(id(tensor) in trained for tensor in top.parameters())]
+        self._tops = _labelled(tops) if len(tops) > 1 else [("", top) for top in tops]
+        for label, top in self._tops:
+            for path, module in _unwrapped(top, label):
+                for name, tensor in module._parameters.items():
+                    if id(tensor) in trained and path + name not in self._names.values():
+                        self._names.setdefault(id(tensor), path + name)
+        for position, identity in enumerate(trained):
+            self._names.setdefault(identity, f"parameter {position}")
+
+    def _untrained(self, tops: list[tuple[str, Any]], *, statistics: bool) -> dict[str, Any]:
+        found = {}
+        for label, top in tops:
+            for path, module in _unwrapped(top, label):
+                keeps_statistics = isinstance(module, torch.nn.modules.batchnorm._NormBase) and module.training
+                buffers = {} if keeps_statistics and not statistics else module._buffers
+                for name, tensor in {**module._parameters, **buffers}.items():
+                    if tensor is not None and id(tensor) not in self._names and _is_ready(tensor):
+                        found[path + name] = tensor
+        return found
+
+    def state(self) -> dict[str, Any]:
+        """Return all that the trained models hold."""
+        trained = self.trained()
+        return {**self._untrained(self._tops, statistics=True), **trained}
+
+    def fixed(self) -> dict[str, Any]:
+        """Return what no optimizer updates, in each model that has been called, but for running statistics."""
+        self.trained()
+        trained = {id(top) for _, top in self._tops}
+        others = [top for top in self._outermost() if id(top) not in trained]
+        others = [top for top in others if any(id(module) in self.used for module in top.modules())]
+        found = self._untrained(self._tops + _labelled(others), statistics=False)
+        return {name: tensor for name, tensor in found.items() if name not in self._names.values()}
+
+    def snapshot(self) -> dict[str, Any]:
+        return {name: whole(tensor).cpu() for name, tensor in self.state().items()}
+
+    def restore(self, weights: dict[str, Any], *, nudge: bool) -> None:
+        """Overwrite the tensors. With `nudge`, move each trained element by about one unit in its last place."""
+        for name, tensor in self.state().items():
+            target = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
+            if name in weights and weights[name].shape == target.shape and target.layout == torch.strided:
+                with torch.no_grad():
+                    source = weights[name]
+                    if nudge and tensor.requires_grad and source.dtype in (torch.float32, torch.float64):
+                        direction = signs(source.numel()).view(source.shape).to(source.dtype)
+                        source = source + source * direction * torch.finfo(source.dtype).eps
+                    if not torch.equal(target.data.cpu(), source):  # an expanded buffer cannot be written
+                        target.data.copy_(source)
+
+
+def _labelled(tops: list[Any]) -> list[tuple[str, Any]]:
+    """Label several models by class, as in "Generator:" or "Linear#2:"."""
+    seen: collections.Counter[str] = collections.Counter()
+    labelled = []
+    for top in tops:
+        name = type(top).__name__
+        seen[name] += 1
+        labelled.append((f"{name}#{seen[name]}:" if seen[name] > 1 else f"{name}:", top))
+    return labelled

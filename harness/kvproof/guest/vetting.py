@@ -1,0 +1,151 @@
+"""Loads a driver, holds it to the contract, and describes it."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import inspect
+import os
+import platform
+import runpy
+import sys
+from collections.abc import Iterable, Mapping
+from importlib.util import module_from_spec, spec_from_file_location
+from typing import Any
+
+from kvproof.guest import features
+from kvproof.guest.contract import ContractError, Driver, KVStore, Stock, Store, Trainer
+from kvproof.guest.drivers import BUILT_IN
+
+_REQUIRED = {
+    "store": (Store, {"init": "keys, values", "push": "keys, values", "pull": "keys, outs"}),
+    "trainer": (Trainer, {"weights": ""}),
+    "stock": (Stock, {"update": "", "plain": "dtype"}),
+}
+_OPTIONAL = {"store": features.STORE_METHODS, "trainer": features.TRAINER_METHODS, "stock": {}}
+_COPIED = ("distributed", "asynchronous", "process_per_device", "reusable", "own_gpus", "unavailable")
+
+
+def _import_file(path: str) -> Any:
+    spec = spec_from_file_location("kvproof_user_driver", path)
+    if spec is None or spec.loader is None or not os.path.isfile(path):
+        raise ContractError(f"there is no Python file {path}")
+    sys.path.append(os.path.dirname(path))  # so that it can import the files beside it
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    with open(path, "rb") as file:  # cached bytecode would hide an edit of the same size within one second
+        exec(compile(file.read(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def load_driver(name: str, *, launched: bool) -> Driver:
+    """Return the driver of a built-in name, or of a file."""
+    module = importlib.import_module(f"kvproof.guest.drivers.{name}") if name in BUILT_IN else _import_file(name)
+    defined = [
+        each
+        for each in vars(module).values()
+        if isinstance(each, type) and issubclass(each, Driver) and each.__module__ == module.__name__
+    ]
+    found = [each for each in defined if not any(other is not each and issubclass(other, each) for other in defined)]
+    if len(found) != 1:
+        raise ContractError(f"{name} defines {len(found)} subclasses of kvproof.guest.Driver, and one is due")
+    if found[0].kvstores is Driver.kvstores:
+        raise ContractError(f"{found[0].__name__} lacks the method kvstores(self)")
+    driver = found[0]()
+    driver.launched = launched
+    return driver
+
+
+def plant(fault: str) -> None:
+    """Plant a fault in this process: a built-in one by name, or the `plant()` of a file."""
+    if os.path.isabs(fault):
+        defined = runpy.run_path(fault)
+        if not callable(defined.get("plant")):
+            raise ContractError(f"{fault} defines no function plant()")
+        defined["plant"]()
+    elif fault:
+        importlib.import_module("kvproof.guest.faults").plant(fault)
+
+
+def _check_arguments(owner: type, name: str, arguments: str) -> None:
+    method = inspect.getattr_static(owner, name)
+    if inspect.isfunction(method):
+        try:
+            inspect.signature(method).bind("self", *filter(None, arguments.split(", ")))
+        except TypeError:
+            due = ", ".join(filter(None, ["self", arguments]))
+            seen = inspect.signature(method)
+            raise ContractError(f"{owner.__name__}.{name} takes {seen}, and ({due}) is due") from None
+
+
+def _methods(owner: type, table: Mapping[str, tuple[str, str]]) -> set[str]:
+    present = {name for name in table if callable(getattr(owner, name, None))}
+    for name in present:
+        _check_arguments(owner, name, table[name][0])
+    return present
+
+
+def _part_features(part: str, owner: Any) -> set[str]:
+    base, required = _REQUIRED[part]
+    if not (isinstance(owner, type) and issubclass(owner, base)):
+        raise ContractError(f"`{part}` is {owner!r}, and a subclass of kvproof.guest.{base.__name__} is due")
+    for name, arguments in required.items():
+        if getattr(owner, name) is getattr(base, name):
+            raise ContractError(f"{owner.__name__} lacks the method {name}({arguments})")
+        _check_arguments(owner, name, arguments)
+    if issubclass(owner, Trainer) and owner.step is Trainer.step and owner.train is Trainer.train:
+        raise ContractError(f"{owner.__name__} lacks the method step(window), or train(windows, done)")
+    return {part} | _methods(owner, _OPTIONAL[part])
+
+
+def _check_names(names: Iterable[str], valid: Iterable[str], what: str) -> None:
+    for name in set(names) - set(valid):
+        nearest = difflib.get_close_matches(str(name), list(valid), n=1, cutoff=0)
+        raise ContractError(f"`{what}` has the unknown feature {name!r}. The nearest is {nearest[0]!r}.")
+
+
+def _offer(driver: Driver, kvstore: KVStore) -> dict[str, Any]:
+    offered = set(features.ASSUMED) | set(kvstore.features) | _methods(type(driver), features.DRIVER_METHODS)
+    parts = [part for part in features.PARTS if getattr(kvstore, part) is not None]
+    if not parts and not kvstore.unavailable:
+        raise ContractError("a KVStore needs a `store`, a `trainer` or a `stock`")
+    for part in parts:
+        offered |= _part_features(part, getattr(kvstore, part))
+    methods = [*features.STORE_METHODS, *features.TRAINER_METHODS, *features.DRIVER_METHODS]
+    _check_names(kvstore.features, [*features.DECLARED, *features.ASSUMED], "features")
+    _check_names(kvstore.lacks, [*features.DECLARED, *features.ASSUMED, *features.PARTS, *methods], "lacks")
+    for declared, method in (("entry_points", "probe"), ("settings", "setting")):
+        if getattr(kvstore, declared) and method not in offered:
+            raise ContractError(f"`{declared}` needs the driver's method {features.meaning(method)}")
+    return {
+        "features": sorted(offered - set(kvstore.lacks)),
+        "tunings": list(kvstore.tunings),
+        "entry_points": list(kvstore.entry_points),
+        "optimizer_defaults": {name: dict(values) for name, values in kvstore.optimizer_defaults.items()},
+        **{name: dict(getattr(kvstore, name)) for name in ("lacks", "conventions", "settings", "architectures")},
+        **{name: getattr(kvstore, name) for name in _COPIED},
+    }
+
+
+def _version(package: str) -> str:
+    try:
+        if sys.version_info >= (3, 8):
+            return importlib.import_module("importlib.metadata").version(package)  # type: ignore[no-any-return]
+        return str(importlib.import_module("pkg_resources").get_distribution(package).version)
+    except Exception:
+        return str(getattr(sys.modules.get(package), "__version__", "unknown"))
+
+
+def describe(driver: Driver) -> dict[str, Any]:
+    """Return the fields of a `Description`."""
+    kvstores = driver.kvstores()
+    if not (isinstance(kvstores, Mapping) and kvstores and all(isinstance(v, KVStore) for v in kvstores.values())):
+        raise ContractError(f"kvstores() returned {kvstores!r}, and a dict of names to kvproof.guest.KVStore is due")
+    for name in kvstores:
+        if not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
+            raise ContractError(f"the kvstore name {name!r} may hold only letters, digits, '_' and '-'")
+    return {
+        "kvstores": {name: _offer(driver, kvstore) for name, kvstore in kvstores.items()},
+        "gpus": driver.gpus(),
+        "python": platform.python_version(),
+        "packages": {package: _version(package) for package in ("numpy", *driver.packages)},
+    }

@@ -1,0 +1,148 @@
+"""The process that imports a target's framework once, forks the members of its worlds, and kills them."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from kvproof.guest import member, ports, vetting
+from kvproof.guest.channel import Channel, dial
+from kvproof.guest.contract import ContractError, Driver, World
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, ContractError):
+        return f"the driver breaks the contract: {error}"
+    if isinstance(error, ModuleNotFoundError):
+        return f"{error}. Install it in that interpreter, or name another one (--python)."
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__, limit=-4)).strip()
+
+
+class _Zygote:
+    def __init__(self, spec: Mapping[str, Any], channel: Channel, driver: Driver) -> None:
+        self._spec, self._channel, self._driver = spec, channel, driver
+        self._children: dict[int, tuple[int, str]] = {}  # pid -> world's number, member's name
+        self._claims: dict[int, ports.Claim] = {}  # by world's number
+        self._wakeups, self._notify = os.pipe()
+        os.set_blocking(self._notify, False)
+        signal.set_wakeup_fd(self._notify)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def _fork(self, request: Any, name: str, variables: Mapping[str, str], work: Callable[[], object]) -> None:
+        variables = {key: str(value) for key, value in variables.items()}
+        sys.stdout.flush()
+        sys.stderr.flush()
+        pid = os.fork()
+        if pid:
+            with contextlib.suppress(OSError):  # the child does the same, whichever runs first
+                os.setpgid(pid, pid)
+            self._children[pid] = (request.number, name)
+            return
+        status = 1
+        try:
+            os.setpgid(0, 0)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for descriptor in (self._channel.connection.detach(), self._wakeups, self._notify):
+                os.close(descriptor)
+            for claim in self._claims.values():
+                claim.release()
+            log = os.open(request.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            os.close(log)
+            os.environ.update(variables)
+            work()
+            status = 0
+        except SystemExit as stop:
+            status = 1 if stop.code else 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            with contextlib.suppress(Exception):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            os._exit(status)
+
+    def describe(self, request: Any) -> None:
+        def work() -> None:  # in a child, since asking about GPUs spoils a process for forking
+            channel = dial(*self._spec["contact"], number=request.number, rank=0)
+            try:
+                channel.send(event="done", description=vetting.describe(self._driver))
+            except Exception as error:
+                channel.send(event="broken", message=_explain(error))
+            channel.receive()
+
+        self._fork(request, "rank 0", {}, work)
+
+    def start(self, request: Any) -> None:
+        claim = self._claims[request.number] = ports.Claim(request.world.ranks + 4)
+        world = World(rank=0, ports=claim.ports, **request.world)
+        for name, variables in self._driver.helpers(world).items():
+            self._fork(request, name, variables, partial(member.assist, self._spec, self._driver, world, name))
+        for rank in range(world.ranks):
+            own = replace(world, rank=rank)
+            work = partial(member.play, self._spec, self._driver, own, request.number)
+            self._fork(request, f"rank {rank}", self._driver.variables(own), work)
+
+    def end(self, request: Any) -> None:
+        doomed = [pid for pid, (number, _) in self._children.items() if number == request.number]
+        for pid in doomed:
+            for kill in (os.killpg, os.kill):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    kill(pid, signal.SIGKILL)
+        for pid in doomed:
+            os.waitpid(pid, 0)
+            del self._children[pid]
+        if request.number in self._claims:
+            self._claims.pop(request.number).release()
+        self._channel.send(event="ended", number=request.number)
+
+    def _reap(self) -> None:
+        os.read(self._wakeups, 4096)
+        for pid in list(self._children):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(pid, signal.SIGKILL)  # what it left behind
+                number, name = self._children.pop(pid)
+                code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+                self._channel.send(event="exited", number=number, name=name, status=code)
+
+    def run(self) -> None:
+        while True:
+            ready, _, _ = select.select([self._channel.connection.fileno(), self._wakeups], [], [])
+            if self._wakeups in ready:
+                self._reap()
+                continue
+            self._channel.fill()
+            for request in iter(self._channel.take, None):
+                try:
+                    getattr(self, request.do)(request)
+                except Exception as error:
+                    self._channel.send(event="broken", number=request.number, message=_explain(error))
+
+
+def serve(spec: Mapping[str, Any]) -> None:
+    channel = dial(*spec["contact"], number=0, rank=0)
+    try:
+        driver = vetting.load_driver(spec["driver"], launched=spec["launched"])
+        driver.preload()
+    except Exception as error:
+        channel.send(event="broken", number=0, message=_explain(error))
+        channel.receive()
+        return
+    gc.freeze()  # a child's collector would otherwise copy every page of the framework
+    gc.set_threshold(10_000)  # and would run many times while it reads one scenario
+    channel.send(event="ready", number=0)
+    with contextlib.suppress(EOFError):
+        _Zygote(spec, channel, driver).run()

@@ -1,0 +1,1 @@
+"""The pytest plugin and the matrix that it runs: config, cells and known failures."""

@@ -1,0 +1,210 @@
+"""pytest's hooks in the process that plans a run and keeps its record."""
+
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pytest
+
+from kvproof.execution.machine import begin_run
+from kvproof.matrix.bench import Outcome
+from kvproof.matrix.config import has_matrix, load_config
+from kvproof.matrix.flags import DEFAULT_OUT
+from kvproof.matrix.handout import REPORT_ATTRIBUTE, Handout, nearest_path
+from kvproof.matrix.ledger import Ledger, claim_folder
+from kvproof.matrix.plan import make_plan
+from kvproof.matrix.plugin import WORKER_INPUT
+from kvproof.matrix.request import read_request
+from kvproof.model.errors import UsageError
+from kvproof.model.record import Result, exit_status
+from kvproof.model.storage import to_json
+from kvproof.report import publish, retract
+from kvproof.report.text import printable
+
+_NAME = "kvproof-controller"
+
+
+def announce(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+class Controller:
+    """Follows a pytest session, and enters what it reports in the ledgers."""
+
+    def __init__(self, ledgers: Iterable[Ledger] = (), *, on_result: Callable[[Result], object] = id) -> None:
+        self.__name__ = _NAME  # the name under which pytest registers it
+        self.ledgers = {ledger.plan.config.path: ledger for ledger in ledgers}
+        plans = self.ledgers.items()
+        self.handout = Handout(plans={path: ledger.plan for path, ledger in plans}, whole_session=bool(plans))
+        self.why_unfinished = "The run ended before this cell had a result."
+        self.interrupted = False
+        self._on_result = on_result
+        self._cells: dict[str, tuple[Ledger, str]] = {}  # by node id
+        self._lifelines: list[object] = []
+
+    @staticmethod
+    def of(config: pytest.Config) -> "Controller":
+        if not isinstance(controller := config.pluginmanager.get_plugin(_NAME), Controller):
+            config.pluginmanager.register(controller := _ConfigFiles(config))
+        return controller
+
+    def plan_file(self, path: Path) -> None:
+        """Enter the plan of a collected config in the handout. `kvproof run` has made its plan already."""
+
+    def _match_cells(self, nodeids: Sequence[str], root: Path) -> None:
+        for nodeid in nodeids:
+            file, _, rest = nodeid.partition("::")
+            # Under `--dist loadgroup`, xdist up to 3.8 appends "@" and the group, which is the world's node id.
+            cell_id = rest.partition(f"@{file}::")[0].replace("::", "/", 1)
+            holders = [path for path, ledger in self.ledgers.items() if cell_id in ledger.cells]
+            if holders:
+                path = nearest_path(root / file, holders) if holders[1:] else holders[0]
+                self._cells[nodeid] = self.ledgers[path or holders[0]], cell_id
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._match_cells([item.nodeid for item in session.items], session.config.rootpath)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, node: Any, ids: Sequence[str]) -> None:
+        if not self._cells:
+            self._match_cells(ids, node.config.rootpath)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        spec = node.gateway.spec
+        remote = bool(not spec.popen or spec.via or spec.chdir)
+        handout = msgspec.structs.replace(self.handout, remote=remote, start=str(Path.cwd()))
+        # Outcomes come back on this channel. It closes when this process ends, which tells the worker to stop.
+        self._lifelines.append(lifeline := node.gateway.newchannel())
+        lifeline.setcallback(self.receive)
+        node.workerinput[WORKER_INPUT] = (to_json(handout), lifeline)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> object:
+        if config.getoption("dist") != "load" or not self.ledgers:
+            return None
+        from kvproof.matrix.scheduler import WorldScheduling
+
+        return WorldScheduling(config, log, is_cell=self._cells.__contains__)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if machine := getattr(node, "workeroutput", {}).get(WORKER_INPUT):
+            for ledger in self.ledgers.values():
+                ledger.notes.append(f"Worker {node.gateway.id} ran its cells on {machine}.")
+
+    def receive(self, text: str, ledger: Ledger | None = None) -> None:
+        """Enter an outcome, given as JSON, in a ledger: by default the only one, that of `kvproof run`."""
+        outcome = msgspec.json.decode(text, type=Outcome)
+        (ledger or next(iter(self.ledgers.values()))).add(outcome)
+        self._on_result(outcome.result)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.nodeid not in self._cells:
+            return
+        ledger, cell_id = self._cells[report.nodeid]
+        if text := getattr(report, REPORT_ATTRIBUTE, None):
+            self.receive(text, ledger)
+        elif report.failed and report.when == "teardown":
+            ledger.notes.append(f"The world of {cell_id} did not end cleanly: {report.longreprtext[-300:]}")
+        elif report.failed:
+            self._on_result(ledger.add_lost(cell_id, f"pytest gave no result: {str(report.longrepr)[-1500:]}"))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.why_unfinished = f"pytest could not collect the cells: {report.longreprtext[-1500:]}"
+
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self.why_unfinished = f"pytest could not start or go on: {excinfo.exconly()[-1500:]}"
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        if excinfo.type is KeyboardInterrupt:
+            self.interrupted = True
+            self.why_unfinished = "The run was interrupted before this cell had a result."
+
+
+class _ConfigFiles(Controller):
+    """The controller of a user's own pytest session: it plans each config that turns up, and writes its reports."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        super().__init__()
+        self._config = config
+        self._lines: list[str] = []
+
+    def _folder(self, option: str, default: str | None = None) -> Path | None:
+        given = self._config.getoption(f"kvproof_{option}") or default
+        return self._config.invocation_params.dir / given if given else None
+
+    def plan_file(self, path: Path) -> None:
+        if str(path) in self.handout.plans:
+            return
+        try:
+            request = read_request(vars(self._config.option), prefix="kvproof_")
+            if not has_matrix(path):
+                self.handout.plans[str(path)] = ""
+                return
+            run = begin_run(project=path.parent)
+            self.handout.plans[str(path)] = plan = make_plan(load_config(path), request, announce=announce)
+            self.ledgers[str(path)] = Ledger(plan, run)
+        except UsageError as error:
+            self.handout.plans[str(path)] = printable(str(error))
+
+    def _reported(self) -> Iterator[tuple[Ledger, Path]]:
+        """Give each ledger that this session reports on, with its folder, and note which of its cells are due."""
+        option = self._config.option
+        if option.collectonly or getattr(option, "setuponly", False):
+            return
+        out, taken = self._folder("out", DEFAULT_OUT) or Path(), set[str]()
+        for path, ledger in self.ledgers.items():
+            ledger.due = {cell_id for holder, cell_id in self._cells.values() if holder is ledger}
+            name = Path(path).stem
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            if ledger.due or not ledger.cells:
+                yield ledger, out / name if len(self.ledgers) > 1 else out
+
+    def _match_cells(self, nodeids: Sequence[str], root: Path) -> None:
+        super()._match_cells(nodeids, root)
+        for _, out in self._reported():
+            with suppress(UsageError):  # publishing will say it
+                retract(out)
+
+    def _selection(self) -> str:
+        option = self._config.option
+        words = ["-k", option.keyword] if option.keyword else []
+        words += ["--lf"] if getattr(option, "lf", False) else []
+        return shlex.join(words) or "(chosen by pytest)"
+
+    def _publish(self, ledger: Ledger, out: Path) -> int:
+        from kvproof.report import summary
+
+        claim_folder(out, "--kvproof-out")
+        selection = self._selection() if len(ledger.due) < len(ledger.cells) else ""
+        record = ledger.close(out, why_unfinished=self.why_unfinished, selection=selection)
+        triage = publish(record, out, archive=None if self.interrupted else self._folder("archive"))
+        top = summary.headline(record, triage)
+        self._lines += [f"notice: {results[0].id}: {text}" for text, results in summary.notices(record.results).items()]
+        self._lines += [f"{top.verdict.upper()}: {top.sentence} ({top.tally})", f"Report: {out / 'index.html'}"]
+        return exit_status(result.verdict for result in record.results)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        for ledger, out in self._reported():
+            try:
+                status = self._publish(ledger, out)
+            except UsageError as error:
+                self._lines.append(str(error))
+                status = 2
+            if status and session.exitstatus == pytest.ExitCode.OK:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._lines:
+            terminalreporter.section("kvproof")
+        for line in self._lines:
+            terminalreporter.line(printable(line))

@@ -1,0 +1,183 @@
+"""Searches a target for failures with generated scenarios, and shrinks those that it finds."""
+
+import itertools
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import hypothesis
+from hypothesis.configuration import set_hypothesis_home_dir
+from msgspec.structs import replace
+
+from kvproof.checks.check import Stage
+from kvproof.checks.generation import kinds_of, plays
+from kvproof.guest.recipes import mix
+from kvproof.matrix.known import apply_known
+from kvproof.matrix.runner import Runner
+from kvproof.matrix.solo import Solo
+from kvproof.model.cell import Cell, WorldKey
+from kvproof.model.errors import UsageError
+from kvproof.model.record import Result
+from kvproof.model.scenario import Play, ScenarioFile
+from kvproof.model.storage import to_json
+
+_SIZES = {"devices": (1, 2, 3, 4), "workers": (2,)}  # where neither the flags nor the config say
+_BATCH = 25  # scenarios of one kind on one kvstore, before the next has its turn
+_SETTINGS = hypothesis.settings(
+    max_examples=_BATCH,
+    database=None,
+    deadline=None,
+    derandomize=False,
+    phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+    suppress_health_check=list(hypothesis.HealthCheck),
+    report_multiple_bugs=False,
+    verbosity=hypothesis.Verbosity.quiet,
+    print_blob=False,
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    result: Result
+    file: ScenarioFile
+
+
+@dataclass
+class Exploration:
+    tallies: dict[Cell, Counter[str]] = field(default_factory=dict)  # of verdicts, and of "inconclusive"
+    examples: dict[Cell, Result] = field(default_factory=dict)  # for each cell, a pass if it has one
+    found: dict[tuple[str, str, str], Found] = field(default_factory=dict)  # by verdict, kind and cause
+
+
+class _Fails(Exception):
+    """Tells Hypothesis that a scenario fails in the way that is being shrunk."""
+
+
+class _OutOfTime(BaseException):
+    """Passes through Hypothesis, which takes any `Exception` for a failure."""
+
+
+def _stages(solo: Solo) -> dict[str, list[Stage]]:
+    """Return the stages of each chosen kvstore, the smallest first."""
+    (recipe,) = solo.config.targets
+    axes, offers = solo.request.axes.over(recipe.axes).over(solo.config.axes), solo.prepared.description.kvstores
+    named = [solo.kvstore_named(name, "--kvstore") for name in axes.kvstores]
+    found = {}
+    for kvstore in named or [name for name, offer in offers.items() if not offer.unavailable]:
+        workers = (axes.workers or _SIZES["workers"]) if offers[kvstore].distributed else (1,)
+        sizes = itertools.product(axes.devices or _SIZES["devices"], workers)
+        stages = [Stage(offers[kvstore], *size, solo.config.seed) for size in sizes]
+        found[kvstore] = sorted(stages, key=lambda stage: stage.replicas)
+    return found
+
+
+class _Search:
+    def __init__(self, solo: Solo, runner: Runner, exploration: Exploration, tell: Callable[[Found], object]) -> None:
+        self._solo, self._runner, self._exploration, self._tell = solo, runner, exploration, tell
+
+    def _cell(self, kvstore: str, kind: str, play: Play | Stage, variant: str = "") -> Cell:
+        return Cell(WorldKey(self._solo.prepared.target.name, kvstore, play.devices, play.workers), kind, (variant,))
+
+    def _found(self, result: Result, kvstore: str, play: Play) -> Found:
+        names = {"target": result.target, "kvstore": kvstore, "check": result.check, "variant": result.variant}
+        return Found(result, ScenarioFile(note=result.message, plays=(play,), **names))  # type: ignore[arg-type]
+
+    def _named(self, result: Result, kvstore: str, play: Play) -> Result:
+        """Name a result by the world that played it and by its cause, and apply the known failures."""
+        cell = self._cell(kvstore, result.check, play, result.cause or "")
+        size = {"devices": play.devices, "workers": play.workers}
+        mode = self._solo.prepared.description.device_mode(play.devices * play.workers)
+        result = replace(result, id=cell.id, variant=cell.variant, device_mode=mode, **size)
+        return apply_known(result, self._solo.config.known) if result.verdict == "fail" else result
+
+    def _note(self, result: Result, kvstore: str, play: Play) -> None:
+        cell, exploration = self._cell(kvstore, result.check, play), self._exploration
+        outcome = "inconclusive" if result.cause == "inconclusive" else result.verdict
+        exploration.tallies.setdefault(cell, Counter())[outcome] += 1
+        if outcome == "pass":
+            exploration.examples.setdefault(cell, result)
+        elif outcome in ("known", "error"):
+            exploration.found.setdefault(_signature(result), self._found(result, kvstore, play))
+
+    def batch(
+        self, kvstore: str, kind: str, stages: Sequence[Stage], *, seed: int, stop: float, stop_shrinking: float
+    ) -> None:
+        """Play a batch of scenarios. At a failure of a new cause, shrink that instead."""
+        host = self._cell(kvstore, kind, stages[-1])  # under one cell, the runner keeps worlds of all sizes open
+        results: dict[str, Result] = {}
+        failures: list[tuple[Play, Result]] = []
+
+        @hypothesis.seed(seed)
+        @_SETTINGS
+        @hypothesis.given(plays(kind, stages))
+        def holds(play: Play) -> None:
+            if time.monotonic() > (stop_shrinking if failures else stop):
+                raise _OutOfTime
+            if (text := to_json(play)) not in results:  # so a flaky target looks steady, and costs one play
+                results[text] = self._named(self._runner.run_plays(host, [play], confirm=False), kvstore, play)
+                if not failures:
+                    self._note(results[text], kvstore, play)
+            result = results[text]
+            is_new = result.verdict == "fail" and _signature(result) not in self._exploration.found
+            if is_new and (not failures or result.cause == failures[0][1].cause):
+                failures.append((play, result))
+                raise _Fails
+
+        try:
+            holds()
+        except _Fails:
+            del failures[:-1]  # Hypothesis ends on the simplest
+        except _OutOfTime:
+            pass
+        finally:  # Ctrl-C too keeps the best so far
+            if failures:
+                play, result = min(failures, key=lambda failure: len(to_json(failure[0])))
+                self._exploration.found[_signature(result)] = self._found(result, kvstore, play)
+        if failures:
+            self._confirm(host, kvstore, play, result)
+
+    def _confirm(self, host: Cell, kvstore: str, play: Play, first: Result) -> None:
+        again = self._runner.run_plays(host, [play], confirm=False)
+        result = replace(first, plays=(*first.plays, again.cause or "pass"), flaky=again.verdict == "pass")
+        self._exploration.found[_signature(result)] = found = self._found(result, kvstore, play)
+        self._tell(found)
+
+
+def _signature(result: Result) -> tuple[str, str, str]:
+    return result.verdict, result.check, result.cause or ""
+
+
+def _turns(solo: Solo) -> Iterator[tuple[str, str, list[Stage]]]:
+    stages = _stages(solo)
+    turns = [(kvstore, kind, own) for kvstore, own in stages.items() for kind in kinds_of(own[0].offer)]
+    if not turns:
+        raise UsageError(f"target {solo.prepared.target.name} offers no store and no trainer here to explore")
+    return itertools.cycle(turns)
+
+
+def explore(solo: Solo, exploration: Exploration, *, seconds: float, tell: Callable[[Found], object]) -> None:
+    """Add to `exploration` for this many seconds. Shrinking a failure may take as long again.
+
+    The seed fixes the sequence of scenarios, and the time only how far it is followed.
+    """
+    turns, stop = _turns(solo), time.monotonic() + seconds
+    target, description = solo.prepared.target, solo.prepared.description
+    with tempfile.TemporaryDirectory(prefix="kvproof-") as scratch, Runner(target, description, seed=0) as runner:
+        set_hypothesis_home_dir(scratch)  # or it would keep its caches in the user's folder
+        search = _Search(solo, runner, exploration, tell)
+        for number, (kvstore, kind, stages) in enumerate(turns):
+            if time.monotonic() > stop:
+                break
+            seed = mix(solo.config.seed, number)
+            seeded = [Stage(each.offer, each.devices, each.workers, seed) for each in stages]
+            search.batch(kvstore, kind, seeded, seed=seed, stop=stop, stop_shrinking=stop + seconds)
+
+
+def passes(exploration: Exploration) -> list[Result]:
+    """Return a result for each world and kind of scenario in which some passed, which says how many."""
+    return [
+        replace(result, message=f"{exploration.tallies[cell]['pass']} generated scenarios passed")
+        for cell, result in exploration.examples.items()
+    ]

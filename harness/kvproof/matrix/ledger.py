@@ -1,0 +1,114 @@
+"""The controller's side of a run: it gathers results, sees that none is missing, and writes the record."""
+
+import hashlib
+import os
+import re
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from kvproof.matrix.bench import Outcome
+from kvproof.matrix.plan import Plan
+from kvproof.matrix.targets import Prepared
+from kvproof.model.errors import UsageError
+from kvproof.model.record import WORST_FIRST, Result, Run, RunRecord, TargetEnvironment
+from kvproof.model.storage import write_atomically
+
+_EVIDENCE_FOLDER = "evidence"
+_EVIDENCE_NAME = re.compile(r".*-[0-9a-f]{8}\.json")
+
+
+def claim_folder(folder: Path, flag: str) -> None:
+    """Create a folder, or raise `UsageError` now rather than after the run."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(f"{flag}: cannot write in {folder}: {error.strerror}") from error
+
+
+def _environment_of(prepared: Prepared) -> TargetEnvironment:
+    description = prepared.description
+    choices: dict[str, dict[str, list[str]]] = {}
+    for kvstore, offer in description.kvstores.items():
+        for name, choice in msgspec.structs.asdict(offer.conventions).items():
+            choices.setdefault(name, {}).setdefault(choice, []).append(kvstore)
+    conventions = {
+        name: "; ".join(choice + f" ({', '.join(kvstores)})" * (len(made) > 1) for choice, kvstores in made.items())
+        for name, made in choices.items()
+    }
+    return TargetEnvironment(
+        driver=os.path.basename(prepared.target.driver),
+        python=description.python,
+        gpus=description.gpus,
+        packages=description.packages,
+        conventions=conventions,
+    )
+
+
+class Ledger:
+    """The results of one plan. `run` is the header, made when the run began."""
+
+    def __init__(self, plan: Plan, run: Run) -> None:
+        self.plan = plan
+        self.cells = {cell.id: cell for cells in plan.worlds for cell in cells}
+        self.due = set(self.cells)  # pytest's own selection may narrow it
+        self.notes = list(plan.notes)
+        self._run = run
+        self._outcomes: dict[str, Outcome] = {}
+
+    def add(self, outcome: Outcome) -> None:
+        """Enter an outcome. Where pytest runs a cell twice, as `--dist each` does, the worse one stands."""
+        earlier = self._outcomes.get(outcome.result.id, outcome)
+        self._outcomes[outcome.result.id] = min(earlier, outcome, key=lambda it: WORST_FIRST.index(it.result.verdict))
+
+    def add_lost(self, cell_id: str, why: str) -> Result:
+        """Note that a cell ended with no result, and return the `error` that stands for it."""
+        lost = Outcome(self.plan.error(self.cells[cell_id], "no-result", why))
+        return self._outcomes.setdefault(cell_id, lost).result
+
+    def close(self, out: Path, *, why_unfinished: str, selection: str = "") -> RunRecord:
+        """Write the evidence below `out`, and return the record, with an `error` for each cell that has no result."""
+        for cell_id in self.due - set(self._outcomes):
+            self.add_lost(cell_id, why_unfinished)
+        plan = self.plan
+        places = {cell_id: (cell.world.target, cell.world.kvstore) for cell_id, cell in self.cells.items()}
+        ranks = {place: rank for rank, place in enumerate(dict.fromkeys(places.values()))}
+        ordered = sorted(
+            (cell for cell in self.cells.values() if cell.id in self._outcomes),
+            key=lambda cell: (ranks[places[cell.id]], cell.world),
+        )
+        try:
+            for stale in (out / _EVIDENCE_FOLDER).glob("*.json"):
+                if _EVIDENCE_NAME.fullmatch(stale.name):
+                    stale.unlink()
+            results = [_with_evidence(self._outcomes[cell.id], out) for cell in ordered]
+        except OSError as error:
+            raise UsageError(f"{out}: cannot write the evidence: {error.strerror}") from error
+        targets = {name: _environment_of(prepared) for name, prepared in plan.prepared.items()}
+        run = replace(
+            self._run,
+            name=plan.config.name,
+            seed=plan.config.seed,
+            environment=replace(self._run.environment, targets=targets),
+            duration_s=round(time.time() - self._run.started_at.timestamp(), 3),
+            fault=os.path.basename(plan.fault) or None,
+            # What pytest's own selection leaves of the other shards' worlds is not known here.
+            shard=replace(plan.shard, worlds=()) if plan.shard and selection else plan.shard,
+            notes=self.notes,
+            selection=f"{plan.selection} {selection}".strip(),
+        )
+        return RunRecord(run=run, results=results)
+
+
+def _with_evidence(outcome: Outcome, out: Path) -> Result:
+    if not outcome.evidence:
+        return outcome.result
+    cell_id = outcome.result.id
+    stem = re.sub(r"[^A-Za-z0-9_.]+", "-", cell_id).strip("-.")[:150]
+    relative = f"{_EVIDENCE_FOLDER}/{stem}-{hashlib.sha256(cell_id.encode()).hexdigest()[:8]}.json"
+    write_atomically(out / relative, outcome.evidence + "\n")
+    return replace(outcome.result, evidence=relative)

@@ -1,0 +1,81 @@
+"""A matrix as pytest sees it: a file of worlds, each with one test for each cell."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from kvproof.matrix.bench import Bench, Outcome
+from kvproof.matrix.patterns import label_of
+from kvproof.model.cell import Cell
+from kvproof.model.record import Result
+from kvproof.report.text import printable
+
+
+def describe(result: Result) -> str:
+    facts = {"where": result.where, "seen": result.seen, "due": result.due, "pattern": result.pattern}
+    facts |= {"notice": result.notice, "replay": result.replay}
+    lines = [f"{result.verdict} ({result.cause}): {result.message}"]
+    lines += [f"{label}: {value}" for label, value in facts.items() if value]
+    return printable("\n".join(lines))
+
+
+class CellItem(pytest.Item):
+    def __init__(self, *, cell: Cell, bench: Bench, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.cell = cell
+        self.bench = bench
+        self.outcome: Outcome | None = None
+
+    def runtest(self) -> None:
+        self.outcome = self.bench.run(self.cell)
+        result = self.outcome.result
+        if result.verdict == "skip":
+            raise pytest.skip.Exception(printable(result.message), _use_item_location=True)
+        if result.verdict == "known":
+            pytest.xfail(printable(f"{result.cause}: {result.notice}"))
+        if result.verdict != "pass":
+            pytest.fail(describe(result), pytrace=False)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.cell.id
+
+
+class World(pytest.Collector):
+    def __init__(self, *, cells: list[Cell], bench: Bench, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._cells = cells
+        self._bench = bench
+        if self.config.pluginmanager.has_plugin("xdist"):
+            self.add_marker(pytest.mark.xdist_group(self.nodeid))
+
+    def collect(self) -> Iterator[CellItem]:
+        for cell in self._cells:
+            # Left to itself, pytest does not read the brackets as parameters, and `--lf` then finds no such id.
+            nodeid = f"{self.nodeid}::{label_of(cell)}"
+            yield CellItem.from_parent(self, name=label_of(cell), nodeid=nodeid, cell=cell, bench=self._bench)
+
+    def teardown(self) -> None:
+        self._bench.leave_world()
+
+
+class MatrixFile(pytest.File):
+    _bench: Bench | None = None
+
+    def collect(self) -> Iterator[World]:
+        from kvproof.matrix.worker import Worker
+
+        worker = Worker.of(self.config)
+        plan = worker.plan_for(self.path)
+        if isinstance(plan, str):
+            raise self.CollectError(plan)
+        if plan is None:
+            return
+        self._bench = worker.open_bench(plan, self.path.parent)
+        for cells in plan.worlds:
+            yield World.from_parent(self, name=cells[0].world.id, cells=cells, bench=self._bench)
+
+    def teardown(self) -> None:
+        if self._bench:
+            self._bench.close()

@@ -1,0 +1,79 @@
+"""Notebooks as cells of the matrix: each is run again at every device count, and must print what it has stored."""
+
+import importlib.util
+import json
+import os
+import re
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kvproof.execution import processes
+from kvproof.model.errors import CannotTell
+
+TARGET = "notebooks"
+KVSTORE = "notebook"
+CHECK = "notebook.outputs"
+SUMMARY = "A notebook prints what it has stored, on any number of devices."
+CONTRACT = """\
+Each notebook of the config is run from top to bottom by nbval, once for each device count N, and the output of every
+cell is compared with the stored one. Without GPUs, KVREF_SIMULATED_DEVICES is N. With GPUs, CUDA_VISIBLE_DEVICES names
+N of them, or all if there are fewer. KVPROOF_DEVICES is N in both cases.
+
+A notebook fails if an output differs, if a cell raises, if its kernel dies or if it passes its deadline. It also fails
+if a cell was saved without having run, as after its outputs were stripped, since there is then nothing to compare.
+"""
+
+# What a user's shell or pytest run may have set for itself, and must not reach the pytest that runs nbval.
+_FOREIGN_PREFIXES = ("PYTEST_", "KVREF_SIMULATED_DEVICES")
+
+
+def by_name(files: Sequence[str]) -> dict[str, str]:
+    """Give each notebook a variant's name: its stem, or its whole path where stems clash."""
+
+    def spelled(text: str) -> str:
+        return re.sub(r"[^\w./+-]", "_", text)
+
+    stems = Counter(spelled(Path(file).stem).casefold() for file in files)
+    named: dict[str, str] = {}
+    for file in files:
+        name = spelled(Path(file).stem)
+        if stems[name.casefold()] > 1:
+            name = spelled(file.removesuffix(".ipynb"))
+        while name.casefold() in map(str.casefold, named):
+            name += "_"
+        named[name] = file
+    return named
+
+
+def _variables(devices: int, gpus: Sequence[str]) -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN_PREFIXES)}
+    variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), variables.get("PATH", os.defpath)])
+    variables["KVPROOF_DEVICES"] = str(devices)
+    variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    if not gpus:
+        variables["KVREF_SIMULATED_DEVICES"] = str(devices)
+    return variables
+
+
+def validate(notebook: Path, *, devices: int, gpus: Sequence[str], deadline_s: float) -> dict[str, Any]:
+    """Run a notebook, and return the fields of its result. Raises `CannotTell` if nbval could not judge it."""
+    if missing := [name for name in ("nbval", "ipykernel") if importlib.util.find_spec(name) is None]:
+        raise CannotTell(f"notebooks need {' and '.join(missing)}: pip install 'kvproof[notebooks]'")
+    with tempfile.TemporaryDirectory(prefix="kvproof-") as folder:
+        findings = Path(folder, "findings.json")
+        # The kernel's files go in our folder, where they are removed even if it is killed.
+        variables = _variables(devices, gpus) | {"IPYTHONDIR": folder, "TMPDIR": folder}
+        command = [sys.executable, "-P", "-m", "kvproof.matrix.nbval_process", str(notebook), str(findings)]
+        status, output = processes.run(command, timeout_s=deadline_s, env=variables, cwd=Path(folder))
+        found: dict[str, Any] = json.loads(findings.read_text()) if findings.exists() else {}
+    if "verdict" in found:
+        return found
+    if status is None and found:
+        message = f"{notebook.name} did not finish within {deadline_s:g} s (notebook_deadline_s)."
+        return found | {"verdict": "fail", "cause": "hung", "message": message}
+    how = f"did not start within {deadline_s:g} s" if status is None else processes.describe_exit(status)
+    raise CannotTell(f"nbval {how}, with no verdict on {notebook.name}:\n{output[-1500:]}")

@@ -1,0 +1,129 @@
+"""Takes a cell from its check to its verdict, on one target."""
+
+import time
+from collections.abc import Sequence
+from typing import Self
+
+from msgspec.structs import replace
+
+from kvproof.checks.catalogue import CHECKS
+from kvproof.checks.check import Stage
+from kvproof.checks.judges import Finding, judge
+from kvproof.checks.needs import reason_to_skip
+from kvproof.execution.host import Host
+from kvproof.guest.contract import Unobservable
+from kvproof.matrix.worlds import Worlds
+from kvproof.model.cell import Cell, Target, WorldKey
+from kvproof.model.errors import CannotTell, Inconclusive
+from kvproof.model.offer import Description
+from kvproof.model.record import Result, result_of
+from kvproof.model.scenario import Play, ScenarioFile
+
+_MOST_HANGS = 3  # in a row in one world. Each costs two deadlines, so the rest of that world is not played.
+
+
+class Runner:
+    """`gpus` limits the cards that the target sees."""
+
+    def __init__(
+        self, target: Target, description: Description, *, seed: int, gpus: Sequence[str] | None = None
+    ) -> None:
+        self._description = description if gpus is None else replace(description, gpus=len(gpus))
+        self._seed = seed
+        self._host = Host(target, gpus=gpus)
+        self._worlds = Worlds(self._host, description, self._description.gpus)
+        self._world: WorldKey | None = None
+        self._hangs = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._host.close()
+
+    def close_worlds(self) -> None:
+        self._worlds.close()
+
+    def run(self, cell: Cell, *, confirm: bool = True) -> tuple[Result, ScenarioFile | None]:
+        """Return the cell's result, with its scenarios if it failed."""
+        world = cell.world
+        stage = Stage(self._description.kvstores[world.kvstore], world.devices, world.workers, self._seed)
+        try:
+            plays = CHECKS[cell.check].plays(stage, cell.choices)
+        except Unobservable as reason:
+            return replace(self._blank(cell), verdict="skip", cause="unsupported", message=str(reason)), None
+        result = self.run_plays(cell, plays, confirm=confirm)
+        if result.verdict != "fail":
+            return result, None
+        names = {"target": world.target, "kvstore": world.kvstore, "check": cell.check, "variant": cell.variant}
+        return result, ScenarioFile(note=result.message, plays=tuple(plays), **names)  # type: ignore[arg-type]
+
+    def run_plays(self, cell: Cell, plays: Sequence[Play], *, confirm: bool = True) -> Result:
+        """Judge these scenarios under a cell's name. With `confirm`, a failure is played again in a fresh world."""
+        if cell.world != self._world:
+            self.close_worlds()
+            self._world, self._hangs = cell.world, 0
+        started, result = time.monotonic(), self._blank(cell)
+        try:
+            if reason := self.reason_to_skip(cell.world.kvstore, plays):
+                return replace(result, verdict="skip", cause="unsupported", message=reason)
+            if confirm and self._hangs >= _MOST_HANGS:
+                raise CannotTell(f"not played, since {_MOST_HANGS} cells in a row hung in this world")
+            result = self._judged(result, plays, confirm=confirm)
+        except Unobservable as reason:
+            result = replace(result, verdict="skip", cause="unobservable", message=str(reason))
+        except CannotTell as error:
+            cause = "inconclusive" if isinstance(error, Inconclusive) else "cannot-tell"
+            result = replace(result, verdict="error", cause=cause, message=str(error))
+        return replace(result, duration_s=round(time.monotonic() - started, 3))
+
+    def reason_to_skip(self, kvstore: str, plays: Sequence[Play]) -> str:
+        offer = self._description.kvstores[kvstore]
+        if offer.unavailable:
+            return offer.unavailable
+        for play in plays:
+            if offer.own_gpus and self._description.device_mode(play.devices * play.workers) == "gpu-shared":
+                return f"{kvstore} needs a GPU for each of {play.devices * play.workers} devices"
+            if reason := reason_to_skip(play.scenario, offer, offer.layout(play.devices, play.workers)[1]):
+                return reason
+        return ""
+
+    def _blank(self, cell: Cell) -> Result:
+        world = cell.world
+        mode = self._description.device_mode(world.devices * world.workers)
+        invariants = CHECKS[cell.check].invariants if cell.check in CHECKS else ()
+        return replace(result_of(cell, mode, "pass"), invariants=invariants)
+
+    def _play(self, kvstore: str, plays: Sequence[Play]) -> tuple[Finding | None, str]:
+        histories = self._worlds.play(kvstore, plays)
+        finding = judge(plays, histories, self._description.kvstores[kvstore])
+        if finding:
+            self.close_worlds()
+        return finding, histories[-1].output
+
+    def _judged(self, blank: Result, plays: Sequence[Play], *, confirm: bool) -> Result:
+        finding, output = self._play(blank.kvstore, plays)
+        self._hangs = self._hangs + 1 if finding and finding.cause == "hung" else 0
+        if finding is None:
+            return blank
+        outcomes = [finding.cause]
+        if confirm:
+            try:
+                again, _ = self._play(blank.kvstore, plays)
+                outcomes.append(again.cause if again else "pass")
+            except (CannotTell, Unobservable):  # the first play's finding stands
+                outcomes.append("error")
+        return replace(
+            blank,
+            verdict="fail",
+            cause=finding.cause,
+            message=finding.message,
+            where=finding.where,
+            seen=finding.seen,
+            due=finding.due,
+            pattern=finding.pattern,
+            series=finding.series,
+            plays=tuple(outcomes),
+            flaky="pass" in outcomes,
+            output=output,
+        )

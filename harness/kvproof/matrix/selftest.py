@@ -1,0 +1,185 @@
+"""Plants faults in the reference, and sees which checks catch them.
+
+A fault is caught by a check that guards an invariant which it breaks, in a cell that
+- fails while the fault is planted, with the fault firing during that cell,
+- fails for a wrong result, or with the very error or hang that the fault's report describes,
+- and passes without the fault.
+"""
+
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from kvproof.checks.catalogue import CHECKS, cells_of
+from kvproof.guest.faults import FIRED_VARIABLE, Fault
+from kvproof.matrix.request import replay_end, replay_start
+from kvproof.matrix.runner import Runner
+from kvproof.matrix.solo import Solo
+from kvproof.matrix.targets import Prepared
+from kvproof.model.cell import Cell, WorldKey
+from kvproof.model.record import FaultOutcome, Result, result_of
+
+_MISHAPS = ("raised", "crashed", "hung")
+_HANG = "no progress"
+_HANG_DEADLINE_S = 5.0  # a fault that is meant to hang need not be waited for as long as a healthy target
+_RACE_PLAYS = 20
+_NO_KVSTORE = "selftest"  # in the id of a result that is about a check, and not about a world
+
+
+@dataclass
+class Trial:
+    """One fault in its world."""
+
+    fault: Fault
+    fired: bool = False
+    catches: dict[Cell, Result] = field(default_factory=dict)  # the first for each check
+    mishaps: list[Result] = field(default_factory=list)  # failures and errors that do not count as a catch
+
+
+def _world_of(fault: Fault, prepared: Prepared) -> WorldKey:
+    return WorldKey(prepared.target.name, fault.kvstore, fault.devices, fault.workers)
+
+
+def _shows(result: Result, fault: Fault) -> bool:
+    if result.verdict != "fail":
+        return False
+    return result.cause not in _MISHAPS or (bool(fault.symptom) and fault.symptom in result.message)
+
+
+class Plot:
+    """One interpreter for many faults, since starting it costs more than most trials do.
+
+    Its target's fault is a file, which every new world reads afresh.
+    """
+
+    def __init__(self, solo: Solo, resources: ExitStack, deadline_s: float) -> None:
+        folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="kvproof-")))
+        self._file, self._mark, prepared = folder / "fault.py", folder / "fired", solo.prepared
+        variables = prepared.target.variables | {FIRED_VARIABLE: str(self._mark)}
+        target = replace(prepared.target, fault=str(self._file), variables=variables, deadline_s=deadline_s)
+        self.is_spoilt = False
+        self._runner = resources.enter_context(Runner(target, prepared.description, seed=solo.config.seed))
+
+    def plant(self, fault: Fault | None) -> None:
+        self._runner.close_worlds()
+        call = f"faults.plant({fault.name!r})" if fault else "pass"
+        self._file.write_text(f"from kvproof.guest import faults\n\n\ndef plant():\n    {call}\n")
+
+    def run(self, cell: Cell) -> tuple[Result, bool]:
+        """Return a cell's result, and whether the fault fired during it."""
+        self._mark.unlink(missing_ok=True)
+        return self._runner.run(cell, confirm=False)[0], self._mark.exists()
+
+
+class _Tester:
+    """Its methods may run in several threads. Each thread gets interpreters of its own."""
+
+    def __init__(self, solo: Solo, resources: ExitStack) -> None:
+        self._solo, self._resources = solo, resources
+        self._plots: dict[tuple[int, float], Plot] = {}
+
+    def _planted(self, fault: Fault | None) -> Plot:
+        deadline_s = _HANG_DEADLINE_S if fault and fault.symptom == _HANG else self._solo.prepared.target.deadline_s
+        key = threading.get_ident(), deadline_s
+        if key not in self._plots or self._plots[key].is_spoilt:
+            self._plots[key] = Plot(self._solo, self._resources, deadline_s)
+        self._plots[key].plant(fault)
+        return self._plots[key]
+
+    def try_fault(self, fault: Fault) -> Trial:
+        """Play the checks of the fault's invariants, each up to its first catch."""
+        plot, trial, prepared = self._planted(fault), Trial(fault), self._solo.prepared
+        cells = cells_of(_world_of(fault, prepared), prepared.description.kvstores[fault.kvstore])
+        for check, own in groupby(cells, key=lambda cell: cell.check):
+            if not set(CHECKS[check].invariants) & set(fault.invariants):
+                continue
+            for cell in list(own) * (_RACE_PLAYS if check == fault.races else 1):
+                result, fired = plot.run(cell)
+                trial.fired |= fired
+                if fired and _shows(result, fault):
+                    trial.catches[cell] = result
+                    break
+                if result.verdict in ("fail", "error"):
+                    trial.mishaps.append(result)
+        # A runner remembers the worlds that did not start, and the next fault must not be blamed for those.
+        plot.is_spoilt = bool(trial.mishaps) and not trial.catches
+        return trial
+
+    def play_clean(self, cells: Sequence[Cell]) -> dict[Cell, Result]:
+        plot = self._planted(None)
+        return {cell: plot.run(cell)[0] for cell in cells}
+
+
+def _outcome(trial: Trial, clean: dict[Cell, Result], prepared: Prepared) -> FaultOutcome:
+    fault = trial.fault
+    return FaultOutcome(
+        name=fault.name,
+        caught_by=[cell.check for cell in trial.catches if clean[cell].verdict == "pass"],
+        fired=trial.fired,
+        world=_world_of(fault, prepared).id,
+        summary=fault.summary,
+        invariants=fault.invariants,
+        source=fault.source,
+    )
+
+
+def _failure(prepared: Prepared, check: str, *choices: str) -> Result:
+    cell = Cell(WorldKey(prepared.target.name, _NO_KVSTORE, 1, 1), check, choices)
+    return result_of(cell, prepared.description.device_mode(1), "fail")
+
+
+def survivors(outcomes: Iterable[FaultOutcome], prepared: Prepared) -> list[Result]:
+    """Return a failure for each fault that was not caught, since JUnit, CTRF and `merge` go by results alone."""
+    return [
+        replace(
+            _failure(prepared, "selftest.caught", outcome.name),
+            cause="survived" if outcome.fired else "never-fired",
+            message=f"no check caught the planted fault {outcome.name}",
+            replay=f"kvproof selftest --only {outcome.name}",
+        )
+        for outcome in outcomes
+        if not outcome.caught_by
+    ]
+
+
+def idle_checks(outcomes: Iterable[FaultOutcome], prepared: Prepared) -> list[Result]:
+    """Return a failure for each check that caught none of these faults."""
+    proven = {check for outcome in outcomes for check in outcome.caught_by}
+    return [
+        replace(
+            _failure(prepared, check),
+            cause="catches-nothing",
+            message=f"{check} caught no planted fault, so nothing shows that it can fail",
+            replay="kvproof selftest",
+        )
+        for check in CHECKS
+        if check not in proven
+    ]
+
+
+def run_selftest(
+    solo: Solo, faults: Sequence[Fault], *, jobs: int, on_trial: Callable[[Trial], object]
+) -> tuple[list[FaultOutcome], list[Result]]:
+    """Return each fault's outcome, and the results that the catching cells give without a fault."""
+    prepared, trials = solo.prepared, []
+    clean: dict[Cell, Result] = {}
+    with ExitStack() as resources:
+        tester = _Tester(solo, resources.enter_context(ExitStack()))
+        pool = ThreadPoolExecutor(max(1, jobs))  # most of the work is done by the target's processes
+        resources.callback(pool.shutdown, cancel_futures=True)
+        for trial in pool.map(tester.try_fault, faults):
+            trials.append(trial)
+            on_trial(trial)
+        cells = sorted({cell for trial in trials for cell in trial.catches}, key=lambda cell: (cell.world, cell.id))
+        for results in pool.map(tester.play_clean, [list(own) for _, own in groupby(cells, lambda cell: cell.world)]):
+            clean |= results
+    start = replay_start(solo.config, solo.request, prepared.target.name)
+    controls = [replace(result, replay=f"{start} {replay_end(cell)}") for cell, result in clean.items()]
+    return [_outcome(trial, clean, prepared) for trial in trials], controls

@@ -1,0 +1,125 @@
+"""pytest's hooks in the process that collects and runs cells."""
+
+import gc
+import os
+import signal
+import threading
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pytest
+
+from kvproof.execution.machine import describe_machine
+from kvproof.matrix.bench import Bench
+from kvproof.matrix.config import Config
+from kvproof.matrix.controller import Controller
+from kvproof.matrix.handout import REPORT_ATTRIBUTE, Handout, nearest_path
+from kvproof.matrix.nodes import CellItem, MatrixFile
+from kvproof.matrix.plan import Plan
+from kvproof.matrix.plugin import WORKER_INPUT
+from kvproof.model.storage import to_json
+
+_NAME = "kvproof-worker"
+
+
+class Worker:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._benches: list[Bench] = []
+        self._running = False
+        if given := getattr(config, "workerinput", {}).get(WORKER_INPUT):
+            text, self._lifeline = given
+            self._handout = msgspec.json.decode(text, type=Handout)
+            if self._handout.whole_session:  # the process is ours. Scenarios are many small objects, in no cycle.
+                gc.set_threshold(50_000)
+        else:
+            self._lifeline = None
+            self._handout = Handout(plans={}, whole_session=False)
+            if not hasattr(config, "workerinput"):
+                self._handout = Controller.of(config).handout
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> "Worker":
+        if not isinstance(worker := config.pluginmanager.get_plugin(_NAME), cls):
+            config.pluginmanager.register(worker := cls(config), _NAME)
+        return worker
+
+    def plan_for(self, path: Path) -> Plan | str | None:
+        """Return a config's plan, or why it has none, or None if it describes no matrix."""
+        plans = self._handout.plans
+        if self._handout.whole_session:
+            return next(iter(plans.values()))
+        if not hasattr(self._config, "workerinput"):
+            Controller.of(self._config).plan_file(path)
+        known = nearest_path(path, plans) if self._handout.remote else str(path)
+        if known not in plans or Path(known).name != path.name:
+            return f"{path}: xdist's controller did not find this config. Name it on pytest's command line."
+        return plans[known] or None
+
+    def _folder_of(self, config: Config) -> Path:
+        """Find a config here. A remote worker looks below its own current folder first, as in another checkout."""
+        if self._handout.remote and config.path:
+            own = Path(os.path.relpath(config.path, self._handout.start)).absolute()
+            if own.is_file():
+                return own.parent
+        return config.folder
+
+    def open_bench(self, plan: Plan, folder: Path) -> Bench:
+        own_folder = self._folder_of(plan.config) if self._handout.whole_session else folder
+        self._benches.append(bench := Bench(plan, own_folder, remote=self._handout.remote))
+        return bench
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> pytest.CollectReport | None:
+        if not (self._handout.whole_session and isinstance(collector, pytest.Session)):
+            return None
+        matrix = MatrixFile.from_parent(collector, path=collector.config.rootpath / "kvproof")
+        return pytest.CollectReport(collector.nodeid, "passed", None, [matrix])
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        def on_controller_gone(_: object) -> None:
+            # xdist alone would carry on through the queue, or wait out a hung cell.
+            if self._running:
+                session.shouldstop = "the controller is gone"
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+        self._running = True
+        try:
+            if self._lifeline is not None:
+                self._lifeline.setcallback(on_controller_gone, endmarker=None)
+            return (yield)
+        finally:
+            self._running = False
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+        """In a session of our own, send only the outcome: pytest's five events cost more than most cells do."""
+        if not (self._handout.whole_session and isinstance(item, CellItem)):
+            return None
+        send = Controller.of(self._config).receive if self._lifeline is None else self._lifeline.send
+        send(to_json(item.bench.run(item.cell)))
+        if nextitem is None or nextitem.parent is not item.parent:
+            item.bench.leave_world()
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if isinstance(item, CellItem) and call.when == "call" and item.outcome:
+            setattr(report, REPORT_ATTRIBUTE, to_json(item.outcome))
+            item.outcome = None
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        for bench in self._benches:
+            bench.close()
+        if self._handout.remote:
+            machine = describe_machine()
+            output: dict[str, Any] = self._config.workeroutput  # type: ignore[attr-defined]
+            output[WORKER_INPUT] = f"{machine.host} ({machine.platform}; GPUs: {', '.join(machine.gpus) or 'none'})"

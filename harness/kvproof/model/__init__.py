@@ -1,0 +1,1 @@
+"""Plain data: scenarios, histories, cells, results and the run record."""

@@ -1,0 +1,30 @@
+"""What the ranks of a world observed while they played a scenario."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+
+class Place(NamedTuple):
+    """Names one observation. `operation` is an index into the rank's operations; -1 is setting up."""
+
+    operation: int
+    step: int  # within a training operation, from 0
+    rank: int
+    quantity: str
+
+
+@dataclass(frozen=True)
+class Mishap:
+    """Why a rank did not finish."""
+
+    cause: Literal["raised", "crashed", "hung"]
+    rank: int | None
+    operation: int | None  # None: the world had not started
+    message: str
+
+
+@dataclass
+class History:
+    observations: dict[Place, Any] = field(default_factory=dict)
+    mishaps: list[Mishap] = field(default_factory=list)  # the first to occur comes first
+    output: str = ""  # after a mishap, the end of what the world printed

@@ -1,0 +1,62 @@
+"""What a driver declares, as the harness holds it. `guest/contract.py` says what each field means."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from kvproof.model.record import DeviceMode
+
+
+class Conventions(Struct, frozen=True, forbid_unknown_fields=True):
+    """Where frameworks differ on purpose. docs/drivers.md explains each choice."""
+
+    reduction: Literal["sum", "mean"] = "sum"
+    accumulation: Literal["input", "float32"] = "input"
+    averaging: Literal["anywhere", "once"] = "anywhere"
+    weighting: Literal["sample", "batch"] = "sample"
+    momentum: Literal["velocity", "buffer"] = "velocity"
+    adam_epsilon: Literal["uncorrected", "corrected"] = "uncorrected"
+    unused: Literal["skipped", "zero"] = "skipped"
+    schedule_unit: Literal["update", "replica"] = "update"
+    linear_start: Literal["zero", "one"] = "zero"
+    schedule_on_skip: Literal["held", "advanced"] = "held"
+    short_window: Literal["own-length", "full-length"] = "own-length"
+    padding: Literal["none", "replicas", "batches"] = "none"
+    drop_last: Literal["unpadded", "padded"] = "unpadded"
+    metrics: Literal["exact", "padded"] = "exact"
+
+
+class Offer(Struct, frozen=True, kw_only=True):
+    """One kvstore type of one target."""
+
+    features: frozenset[str] = frozenset()
+    lacks: dict[str, str] = field(default_factory=dict)
+    conventions: Conventions = Conventions()
+    distributed: bool = False
+    asynchronous: bool = False
+    process_per_device: bool = False
+    reusable: bool = True
+    own_gpus: bool = False
+    unavailable: str = ""
+    tunings: tuple[str, ...] = ()
+    entry_points: tuple[str, ...] = ()
+    settings: dict[str, str] = field(default_factory=dict)
+    architectures: dict[str, Literal["classifier", "causal"]] = field(default_factory=dict)
+    optimizer_defaults: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def layout(self, devices: int, workers: int) -> tuple[int, int]:
+        """Return the number of ranks (processes) in such a world, and the devices of each."""
+        return (workers * devices, 1) if self.process_per_device else (workers, devices)
+
+
+class Description(Struct, frozen=True, kw_only=True):
+    """What a target's interpreter says of itself."""
+
+    kvstores: dict[str, Offer]
+    python: str
+    packages: dict[str, str]
+    gpus: int
+
+    def device_mode(self, replicas: int) -> DeviceMode:
+        """Say what stands behind this many devices on one machine."""
+        return "simulated" if not self.gpus else "gpu" if self.gpus >= replicas else "gpu-shared"

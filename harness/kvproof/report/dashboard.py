@@ -1,0 +1,109 @@
+"""The dashboard: a static site made from an archive, reading one run at a time."""
+
+import re
+import shutil
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+from urllib.parse import quote
+
+from markupsafe import Markup
+
+from kvproof.archive.evidence import copy_evidence, present_evidence
+from kvproof.archive.store import ENTRY_NAME, Archive, Entry
+from kvproof.archive.triage import Tracker, Triage
+from kvproof.model.errors import UsageError
+from kvproof.model.record import WORST_FIRST
+from kvproof.model.storage import write_atomically
+from kvproof.report import pages, run_page
+from kvproof.report.exports import badge
+from kvproof.report.history import History, Night, Row
+
+# The front page tells this many lineages in full, and shares this many grid rows among them.
+_MOST_LINEAGES = 8
+_MOST_FRONT_ROWS = 400
+
+
+@dataclass(frozen=True)
+class _Lineage:
+    name: str
+    slug: str
+    nights: list[Night]
+    recent: list[Night]
+    triage: Triage
+    worlds: list[Row]
+    cells: list[Row]
+    trends: dict[str, Markup]
+
+    @property
+    def latest(self) -> Night:
+        return self.nights[-1]
+
+
+def _slug(name: str) -> str:
+    """Return a file name that stays the same from night to night: the name itself, where that is safe anywhere."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,60}", name):
+        return name
+    return f"{re.sub('[^a-z0-9]+', '-', name.lower())[:40].strip('-') or 'run'}-{pages.anchor(name)}"
+
+
+def _follow(archive: Archive, name: str, entries: list[Entry], out: Path) -> _Lineage | None:
+    """Write the page of each of a lineage's runs, and its badge. Return None if none could be read."""
+    tracker, history = Tracker(), History()
+    for entry, record in archive.records(entries):
+        triage = tracker.add(record)
+        folder = out / "run" / entry.folder.name
+        evidence = present_evidence(record.results, entry.folder)
+        copy_evidence(evidence, folder)
+        budget = run_page.FRESH if entry is entries[-1] else run_page.PAST
+        page = run_page.render(record, triage, evidence, in_dashboard=True, budget=budget)
+        write_atomically(folder / "index.html", page)
+        history.add(record, triage, f"run/{quote(folder.name, errors='surrogateescape')}/index.html")
+    if not history.nights:
+        return None
+    slug = _slug(name)
+    write_atomically(out / "badge" / f"{slug}.json", badge.render_endpoint(record, triage))
+    write_atomically(out / "badge" / f"{slug}.svg", badge.render_picture(record, triage))
+    grid = history.worlds(), history.troubled_cells()
+    return _Lineage(name, slug, history.nights, history.recent(), triage, *grid, history.trends())
+
+
+def _write(archive: Archive, out: Path, now: datetime, stale_after: timedelta) -> int:
+    entries = archive.lineages()
+    lineages = [found for name, own in entries.items() if (found := _follow(archive, name, own, out))]
+    if not lineages:
+        raise UsageError("\n  ".join([f"{archive.folder}: the archive holds no readable run.", *archive.problems[:20]]))
+    lineages.sort(key=lambda lineage: (not lineage.latest.regressions, WORST_FIRST.index(lineage.latest.top.verdict)))
+    shared = {"now": now, "stale_after": stale_after}
+    for lineage in lineages:
+        write_atomically(
+            out / "history" / f"{lineage.slug}.html", pages.render("history.html", lineage=lineage, **shared)
+        )
+    told = lineages[:_MOST_LINEAGES]
+    front = pages.render(
+        "dashboard.html",
+        lineages=lineages,
+        told=told,
+        most_rows=min(40, _MOST_FRONT_ROWS // len(told) // 2),
+        unreadable=archive.problems,
+        **shared,
+    )
+    write_atomically(out / "index.html", front)
+    slugs = {lineage.slug for lineage in lineages}
+    for badge_file in list((out / "badge").glob("*.json")):  # a retired name's badge would stay green for ever
+        if badge_file.stem not in slugs and (page := out / "history" / f"{badge_file.stem}.html").is_file():
+            for file in (page, badge_file, badge_file.with_suffix(".svg")):
+                file.unlink(missing_ok=True)
+    kept = {entry.folder.name for own in entries.values() for entry in own}
+    for folder in (out / "run").iterdir():
+        if ENTRY_NAME.fullmatch(folder.name) and folder.name not in kept:
+            shutil.rmtree(folder, ignore_errors=True)
+    return sum(len(lineage.nights) for lineage in lineages)
+
+
+def write_dashboard(archive: Archive, out: Path, *, now: datetime, stale_after: timedelta) -> int:
+    """Write the site to `out`, drop what it had of pruned runs, and return the number of runs shown."""
+    try:
+        return _write(archive, out, now, stale_after)
+    except OSError as error:
+        raise UsageError(f"{error.filename or out}: cannot write the dashboard: {error.strerror}") from error

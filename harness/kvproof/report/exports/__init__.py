@@ -1,0 +1,1 @@
+"""A run record in the formats that CI services read."""

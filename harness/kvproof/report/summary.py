@@ -1,0 +1,208 @@
+"""What every report says of a run, whatever its format: the verdict, the grids and the groups of results."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kvproof.archive.triage import Triage
+from kvproof.model.record import WORST_FIRST, Result, RunRecord, Verdict, exit_status
+from kvproof.report.text import counted
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def group_by(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return dict(groups)
+
+
+def in_worlds(results: Iterable[Result]) -> list[Result]:
+    """Leave out the results that belong to no world, such as the error for a missing shard."""
+    return [result for result in results if result.devices > 0]
+
+
+class Tally:
+    """How many of some results had each verdict, worst first. `lead` is a worst cell among the `linked` ones."""
+
+    def __init__(self, results: Sequence[Result], linked: Collection[str] = ()) -> None:
+        found = Counter([result.verdict for result in results])
+        self.counts = {verdict: found[verdict] for verdict in WORST_FIRST if verdict in found}
+        self.total = found.total()
+        self.worst: Verdict = next(iter(self.counts), "skip")
+        troubled = results if linked and self.worst not in ("pass", "skip") else ()
+        self.lead = next((each.id for each in troubled if each.verdict == self.worst and each.id in linked), "")
+
+    def __str__(self) -> str:
+        return ", ".join(f"{count:,} {verdict}" for verdict, count in self.counts.items()) or "no results"
+
+    @property
+    def terse(self) -> str:
+        """The worst verdict's share of the cells that were not skipped, such as "3/40"; or "40" for all of them."""
+        count, played = self.counts.get(self.worst, 0), self.total - self.counts.get("skip", 0)
+        return "" if not played else f"{count:,}" if count == played else f"{count:,}/{played:,}"
+
+    @property
+    def brief(self) -> str:
+        """The worst verdict with its share, such as "3/40 fail"."""
+        count = self.counts.get(self.worst, 0)
+        # "12/14 pass" would read as two failures, where it means two skips.
+        return str(self) if self.worst == "pass" or count == self.total else f"{count}/{self.total} {self.worst}"
+
+
+@dataclass(frozen=True)
+class Headline:
+    verdict: Verdict
+    sentence: str
+    tally: Tally
+
+
+def headline(record: RunRecord, triage: Triage | None) -> Headline:
+    """Return the verdict on a whole run. It is `pass` or `warn` only where the exit status is 0."""
+    tally = Tally(record.results)
+    counts, cells = tally.counts, counted(tally.total, "cell")
+    status = exit_status(counts)
+    if survivors := sum(not (fault.fired and fault.caught_by) for fault in record.faults):
+        return Headline("fail", f"{survivors} of {counted(len(record.faults), 'planted fault')} not caught", tally)
+    if status == 1:
+        return Headline("fail", f"{counts['fail']:,} of {cells} failed", tally)
+    if "error" in counts:
+        return Headline("error", f"{counts['error']:,} of {cells} could not be judged", tally)
+    if status:
+        return Headline("error", "no cell was judged", tally)
+    if triage and (gone := len(triage.of_kind("gone"))):
+        return Headline(
+            "warn", f"nothing failed, but {counted(gone, 'cell')} {'is' if gone == 1 else 'are'} gone", tally
+        )
+    if record.faults:
+        return Headline("pass", f"{len(record.faults)} of {counted(len(record.faults), 'planted fault')} caught", tally)
+    if "warn" in counts:
+        return Headline("warn", f"nothing failed, but {counted(counts['warn'], 'difference')} may be unintended", tally)
+    if "known" in counts:
+        return Headline("pass", f"nothing failed apart from {counted(counts['known'], 'known failure')}", tally)
+    return Headline("pass", f"{counted(counts['pass'], 'cell')} passed, and none failed", tally)
+
+
+def caveats(record: RunRecord) -> list[str]:
+    """Return what a reader must know before trusting the verdict."""
+    run, found = record.run, []
+    if run.fault:
+        found.append(f"The fault {run.fault} was planted on purpose in this run.")
+    if run.selection:
+        found.append(f"Only part of the matrix was selected: {run.selection}")
+    if run.shard:
+        found.append(f"This is shard {run.shard.index} of {run.shard.count}; kvproof merge joins the shards.")
+    return found + run.notes
+
+
+def store_label(kvstore: str, workers: int) -> str:
+    return kvstore if workers == 1 else f"{kvstore}, {workers} workers"
+
+
+def store_order(kvstore: str, workers: int) -> tuple[bool, int, str]:
+    """Stores on one worker come first, and notebooks last."""
+    return kvstore == "notebook", workers, kvstore
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One target's results, with a row for each kvstore and worker count and a column for each device count."""
+
+    target: str
+    devices: list[int]
+    rows: dict[str, list[Tally | None]]
+    modes: list[str]  # the device modes found in each column
+
+    @property
+    def mode(self) -> str:
+        """The device mode of the whole grid, or of each column where they differ."""
+        if len(set(self.modes)) == 1:
+            return self.modes[0]
+        return ", ".join(f"{mode} on {count}" for count, mode in zip(self.devices, self.modes, strict=True))
+
+
+def grids(results: Iterable[Result], linked: Collection[str] = ()) -> list[Grid]:
+    found = []
+    for target, own in group_by(in_worlds(results), lambda result: result.target).items():
+        worlds = group_by(own, lambda result: (result.kvstore, result.workers, result.devices))
+        columns = group_by(own, lambda result: result.devices)
+        devices = sorted(columns)
+        stores = sorted({world[:2] for world in worlds}, key=lambda store: store_order(*store))
+        rows = {
+            store_label(*store): [Tally(cells, linked) if (cells := worlds.get((*store, n))) else None for n in devices]
+            for store in stores
+        }
+        modes = [" and ".join(sorted({result.device_mode for result in columns[n]})) for n in devices]
+        found.append(Grid(target, devices, rows, modes))
+    return found
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The results that share a `finding_key`, smallest world first."""
+
+    verdict: Verdict
+    cause: str
+    results: list[Result]
+
+    @property
+    def reach(self) -> str:
+        return reach(self.results)
+
+
+def reach(results: list[Result]) -> str:
+    """Say where some results lie, such as "reference; device, local; 2, 4 devices"."""
+    if not (placed := in_worlds(results)):
+        return "in no world"
+    devices = sorted({result.devices for result in placed})
+    targets = _some(sorted({result.target for result in placed}))
+    stores = _some(sorted({result.kvstore for result in placed}))
+    return f"{targets}; {stores}; {_some(devices)} device{'' if devices == [1] else 's'}"
+
+
+def _some(values: list[str] | list[int], limit: int = 6) -> str:
+    shown = ", ".join(map(str, values[:limit]))
+    return shown if len(values) <= limit else f"{shown} and {len(values) - limit} more"
+
+
+def finding_key(result: Result) -> tuple[Verdict, str, str, str]:
+    """Two targets do not share a bug, and nor do two known failures that have different reasons."""
+    return result.verdict, result.cause or "unspecified", result.target, result.notice * (result.verdict == "known")
+
+
+def smallest_first(results: Iterable[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: (result.devices * result.workers, result.id))
+
+
+def findings(results: Iterable[Result]) -> list[Finding]:
+    """Group all but passes and skips by cause: the worst verdict first, then the largest group."""
+    notable = (result for result in results if result.verdict not in ("pass", "skip"))
+    found = [Finding(*key[:2], smallest_first(cells)) for key, cells in group_by(notable, finding_key).items()]
+    return sorted(found, key=lambda group: (WORST_FIRST.index(group.verdict), -len(group.results), group.cause))
+
+
+def facts(result: Result) -> dict[str, str]:
+    """Return the labelled parts of a diagnosis that are present, in reading order."""
+    parts = {
+        "where": result.where,
+        "seen": result.seen,
+        "due": result.due,
+        "pattern": result.pattern,
+        "flaky": f"passed in a fresh world (plays: {', '.join(result.plays) or 'not recorded'})" * result.flaky,
+        "notice": result.notice,
+    }
+    return {label: value for label, value in parts.items() if value}
+
+
+def notices(results: Iterable[Result]) -> dict[str, list[Result]]:
+    """Group the advice attached to cells that need no other attention, such as a known failure that now passes."""
+    advised = (result for result in results if result.notice and result.verdict in ("pass", "skip"))
+    return group_by(advised, lambda result: result.notice)
+
+
+def skips(results: Iterable[Result]) -> dict[str, list[Result]]:
+    """Group the skipped cells by reason, the commonest first."""
+    reasons = group_by((result for result in results if result.verdict == "skip"), lambda result: result.message)
+    return dict(sorted(reasons.items(), key=lambda item: -len(item[1])))

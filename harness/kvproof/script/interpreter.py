@@ -1,0 +1,73 @@
+"""The script's own interpreter, in which torch is imported once and each process is forked."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from kvproof.execution.processes import Process, describe_exit, tail
+from kvproof.model.errors import CannotTell
+from kvproof.model.storage import write_atomically
+from kvproof.script.request import Request
+
+_SERVER = Path(__file__).parents[1] / "guest" / "recorder" / "server.py"
+_POLL_S = 0.02
+_START_DEADLINE_S = 600.0
+_TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "COMET_AUTO_LOG_DISABLE": "1",
+    "COMET_START_ONLINE": "0",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+    "SWANLAB_MODE": "disabled",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+class Interpreter:
+    """It leaves no process and no file behind."""
+
+    def __init__(self, request: Request) -> None:
+        self._python, self._requests = request.python, 0
+        self._cleanup = ExitStack()
+        self.scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kvproof-"))).resolve()
+        if request.module:
+            root, file = Path.cwd(), Path(*request.script.split(".")).with_suffix(".py")
+        else:
+            root, file = Path(request.script).resolve().parent, Path(request.script)
+        variables = {"OMP_NUM_THREADS": "1", **os.environ, **_TRACKERS_OFF}
+        variables["TORCH_COMPILE_DISABLE"] = "1"  # compiled code would hide its operators from the recorder
+        if request.cpu:
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+        command: list[str | Path] = [request.python, _SERVER, self.scratch, file, root]
+        self._server = self._cleanup.enter_context(Process(command, log=self.scratch / "server.log", env=variables))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def replace_processes(self, plans: Sequence[dict[str, Any]]) -> None:
+        """End the processes of the last call, start one for each plan, and wait until that is done."""
+        file = self.scratch / f"request.{self._requests}.json"
+        write_atomically(file, json.dumps(plans))
+        self._requests += 1
+        deadline = time.monotonic() + _START_DEADLINE_S
+        while file.exists():
+            if time.monotonic() > deadline:
+                raise CannotTell(f"{self._python} did not import the script's libraries in {_START_DEADLINE_S:g} s")
+            self.pause()
+
+    def pause(self) -> None:
+        """Wait a moment. Raises `CannotTell` if the interpreter has gone."""
+        time.sleep(_POLL_S)
+        if (status := self._server.wait()) is not None:
+            python, output = self._python, tail(self._server.log)
+            if "No module named 'torch'" in output:
+                raise CannotTell(f"{python} has no torch. Name the interpreter that runs your script with --python.")
+            raise CannotTell(f"the recorder in {python} {describe_exit(status)}:\n{output}")

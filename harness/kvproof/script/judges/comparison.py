@@ -1,0 +1,126 @@
+"""One step's gradients as vectors, with the tolerance that the run itself gives."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvproof.script.recording import Sketches, Step, Trace, Trial
+
+Vector = NDArray[np.float64]
+
+# Relative error allowed for the lowest precision in the backward pass. Wide types add long sums in another order,
+# which costs some hundred units of rounding. Narrow ones accumulate in float32, and round each result once.
+_FLOORS = {"bfloat16": 4 * 2.0**-7, "float16": 8 * 2.0**-10, "float32": 256 * 2.0**-23, "float64": 4096 * 2.0**-52}
+_SPREADS = 8  # the replay moved by one rounding error is one sample of the noise, so allow several
+_SHARE = 0.05  # of the whole gradient, added to each parameter's: one that cancels to nothing keeps its rounding
+
+
+def step_of(trace: Trace, index: int) -> Step | None:
+    return trace.steps[index] if index < len(trace.steps) else None
+
+
+def lowest_precision(steps: Sequence[Step]) -> str:
+    used = {name for step in steps for name in (*step.precision, *step.dtypes)}
+    if any(step.on_gpu for step in steps) and "float32" in used:
+        used.add("float16")  # TF32 has as many bits
+    return next((name for name in _FLOORS if name in used), "float32")
+
+
+def norm(vector: Vector) -> float:
+    return float(np.linalg.norm(vector))
+
+
+def _is_finite(step: Step) -> bool:
+    return all(np.isfinite(np.frombuffer(sketch)).all() for sketch in step.gradient.values())
+
+
+class Comparison:
+    """The ranks' gradient beside the one-device gradient, at one step, before clipping or as the optimizer got it."""
+
+    def __init__(self, trial: Trial, index: int, *, before_clip: bool) -> None:
+        self.trial, self.index, self.before_clip = trial, index, before_clip
+        self.ranks, self.joint = trial.at(index), step_of(trial.joint, index)
+        if self.joint and (self.joint.optimizer != self.ranks[0].optimizer or not _is_finite(self.joint)):
+            self.joint = None
+        self.precision = lowest_precision(self.ranks)
+        self.floor = _FLOORS[self.precision]
+        self._slices: dict[str, slice] = {}
+        self._size = 0
+        for step in filter(None, [*self.ranks, self.joint]):
+            for name, sketch in step.gradient.items():
+                if name not in self._slices:
+                    self._slices[name] = slice(self._size, self._size + len(sketch) // 8)
+                    self._size += len(sketch) // 8
+        self.seen = self._mean_of_ranks()
+        self.due = self.gradient_of(self.joint) if self.joint else np.zeros(self._size)
+        nudged = step_of(trial.nudged, index)
+        self._spread = (
+            self.gradient_of(nudged) - self.due
+            if nudged and self.joint and _is_finite(nudged)
+            else np.zeros(self._size)
+        )
+
+    def vector(self, sketches: Sketches) -> Vector:
+        """Lay sketches out in this step's order. A missing gradient is zero."""
+        vector = np.zeros(self._size)
+        for name, part in self._slices.items():
+            if len(sketches.get(name, b"")) == 8 * (part.stop - part.start):
+                vector[part] = np.frombuffer(sketches[name])
+        return vector
+
+    def gradient_of(self, step: Step) -> Vector:
+        return self.vector(step.gradient | step.before_clip if self.before_clip else step.gradient)
+
+    def _mean_of_ranks(self) -> Vector:
+        """A rank whose optimizer holds only a shard of the parameters has no say in the others."""
+        holds = [{name: np.ones(len(s) // 8).tobytes() for name, s in step.gradient.items()} for step in self.ranks]
+        holders = np.sum([self.vector(own) for own in holds], axis=0)
+        return np.asarray(np.sum([self.gradient_of(step) for step in self.ranks], axis=0) / np.maximum(holders, 1))
+
+    def only(self, names: Sequence[str]) -> NDArray[np.bool_]:
+        mask = np.zeros(self._size, dtype=bool)
+        for name in names:
+            mask[self._slices[name]] = True
+        return mask
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._slices)
+
+    @property
+    def spread(self) -> float:
+        return norm(self._spread) / (norm(self.due) or 1.0)
+
+    @property
+    def tolerance(self) -> float:
+        """The relative error allowed in the gradient as a whole."""
+        return self.floor + _SPREADS * self.spread
+
+    def misfits(self, seen: Vector, due: Vector, *, noisy: bool = True) -> list[str]:
+        """Name the parameters in which two gradients differ by more than rounding."""
+        whole = norm(due)
+        spreads = _SPREADS * noisy * (whole / norm(self.due) if norm(self.due) else 1.0)
+        return [
+            name
+            for name, part in self._slices.items()
+            if not norm(seen[part] - due[part])
+            <= self.floor * (norm(due[part]) + _SHARE * whole) + spreads * norm(self._spread[part])
+        ]
+
+    @staticmethod
+    def error(seen: Vector, due: Vector) -> float:
+        return norm(seen - due) / (norm(due) or norm(seen) or 1.0)
+
+    @property
+    def joint_is_faithful(self) -> bool:
+        """Whether the replay made the ranks' forward passes: all of them, on the same samples, with the same draws."""
+        return bool(self.joint and self.joint.micro == self.joint.micro_due and self.follows_forward(self.joint))
+
+    def follows_forward(self, replay: Step) -> bool:
+        close = (replay.forward_gap or 0.0) <= max(1e-3, self.floor)
+        return close and not any(step.overflowed for step in self.ranks)
+
+    @property
+    def sites(self) -> dict[str, str]:
+        return self.ranks[0].sites

@@ -1,0 +1,277 @@
+"""Names the cause of a gradient that is unlike the one-device gradient.
+
+A whole-number factor shows by itself. For the rest, each rank's samples are replayed alone, which gives the pieces
+that both gradients should be made of; how each one weighs those pieces tells a wrong reduction from a wrong mean.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from kvproof.script.judges.comparison import Comparison, Vector, norm, step_of
+from kvproof.script.judges.finding import Finding, NeedsSolos, passed, place, skipped, some
+
+RANK_BY_RANK = passed("rank by rank")
+_KINK = 0.05  # a rounding error that tips a ReLU or a maximum can move a gradient this far
+_NO_WEIGHT = 1e-3
+_LEAST_FREEDOM = 4  # numbers to spare, without which any gradient is some weighting of the pieces
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """The gradient of each micro-batch of each rank, scaled so that their plain sum is the mean."""
+
+    labels: list[str]
+    vectors: Vector  # one row each
+    scales: list[float]  # what each rank did to its gradient between its backward passes and its step
+
+    @property
+    def mean(self) -> Vector:
+        return np.asarray(self.vectors.sum(axis=0))
+
+
+def pieces_of(step: Comparison) -> Pieces | None:
+    """Return None where the ranks' own passes could not be made again. Raises `NeedsSolos` if that was not tried."""
+    if not step.trial.solos:
+        raise NeedsSolos
+    labels, vectors, scales, loss_ratios = [], [], [], []
+    for rank, (trace, own) in enumerate(zip(step.trial.solos, step.ranks, strict=True)):
+        solo = step_of(trace, step.index)
+        if solo is None or solo.optimizer != own.optimizer or solo.micro < own.micro or not step.follows_forward(solo):
+            return None
+        whole = step.gradient_of(solo) / len(step.ranks)
+        parts = [step.vector(each.after) - step.vector(each.before) for each in solo.increments]
+        total = np.sum(parts, axis=0) if parts else whole
+        scale = float(whole @ total) / (norm(total) ** 2 or 1.0)  # a loss scaler, or a division after the last pass
+        if len(parts) > 1 and not step.misfits(total * scale, whole):
+            # Alone, the script may accumulate over more passes than the rank made. The first ones are the rank's.
+            vectors += [part * scale * solo.micro / own.micro for part in parts[: own.micro]]
+            labels += [f"rank {rank} pass {number + 1}" for number in range(own.micro)]
+        elif solo.micro == own.micro:
+            vectors.append(whole)
+            labels.append(f"rank {rank}")
+        else:
+            return None
+        scales.append(scale * len(step.ranks))
+        loss_ratios += [solo.losses[0] / own.losses[0]] if solo.losses and solo.losses[0] and own.losses[0] else []
+    forced = step.joint is not None and step.joint.forced
+    if forced and loss_ratios and not math.isclose(min(loss_ratios), max(loss_ratios), rel_tol=step.floor):
+        return None  # something of the replay's own data has reached its loss
+    return Pieces(labels, np.array(vectors), scales) if np.isfinite(vectors).all() else None
+
+
+def _weights(step: Comparison, pieces: Pieces, gradient: Vector) -> Vector | None:
+    """Return the weights that make the gradient out of the pieces, if any do, and far better than equal ones."""
+    if len(gradient) < len(pieces.labels) + _LEAST_FREEDOM:
+        return None
+    weights = np.linalg.lstsq(pieces.vectors.T, gradient, rcond=None)[0]
+    fitted = weights @ pieces.vectors
+    clear = norm(gradient - fitted) < 0.25 * norm(gradient - pieces.mean)
+    return np.asarray(weights, dtype=np.float64) if clear and not step.misfits(gradient, fitted) else None
+
+
+def finding(
+    step: Comparison,
+    verdict: Literal["fail", "warn"],
+    cause: str,
+    message: str,
+    pattern: str,
+    *sites: str,
+    due: Vector | None = None,
+) -> Finding:
+    """Describe a step's difference. `sites` are the kinds of line that may be at fault, the likeliest first."""
+    due = step.due if due is None else due
+    site = next((step.sites[kind] for kind in (*sites, "backward") if step.sites.get(kind)), "")
+    names = step.misfits(step.seen, due)
+    moment = f"step {step.index + 1}" + " before clipping" * step.before_clip
+    seen = f"norm {norm(step.seen):.4g}, relative error {step.error(step.seen, due):.2g}"
+    seen += f"; {len(names)} of {len(step.names)} parameters differ" * bool(names)
+    owed = f"norm {norm(due):.4g}, within {step.tolerance:.2g} ({step.precision}, measured spread {step.spread:.2g})"
+    return Finding(verdict, cause, message, place(moment, *names[:1], site), seen, owed, pattern)
+
+
+def _factor(step: Comparison, due: Vector) -> tuple[float, list[str]] | None:
+    """Return the one factor between the gradients, with the parameters that have it, if the others are right."""
+    names = step.misfits(step.seen, due)
+    for chosen in (step.names, names):
+        mask = step.only(chosen)
+        if norm(due[mask]) and norm(step.seen[mask]):
+            factor = float(step.seen[mask] @ due[mask]) / norm(due[mask]) ** 2
+            if not step.misfits(step.seen, np.where(mask, factor * due, due)):
+                return factor, chosen
+    return None
+
+
+def _named_factor(step: Comparison, factor: float) -> str:
+    devices, passes = len(step.ranks), step.ranks[0].micro
+    sizes = {
+        devices: "the device count",
+        devices**2: "the device count squared",
+        devices * passes: "the devices times the accumulated passes",
+        passes: "the accumulated passes",
+    } | {devices: "the device count"}
+    for size, name in sizes.items():
+        if size > 1 and math.isclose(factor, size, rel_tol=2 * step.tolerance):
+            return f"{size} x due, {name}"
+        if size > 1 and math.isclose(factor, 1 / size, rel_tol=2 * step.tolerance):
+            return f"1/{size} of due, {name}"
+    return ""
+
+
+def _sums_its_loss(step: Comparison) -> bool:
+    """Say whether the gradient of the joined batch is the sum of its parts' gradients, all on one device."""
+    if not step.trial.solos:
+        raise NeedsSolos
+    parts = [step.gradient_of(solo) for trace in step.trial.solos if (solo := step_of(trace, step.index))]
+    comparable = step.joint is not None and step.joint.micro == step.ranks[0].micro and len(parts) == len(step.ranks)
+    return comparable and not step.misfits(np.sum(parts, axis=0), step.due)
+
+
+def _divides_by_batch_size(step: Comparison) -> bool:
+    """Say whether the loss is divided by a multiple of the samples in a rank's first micro-batch."""
+    first = step.trial.ranks[0].steps[0]
+    rows = first.samples / max(1, first.micro)
+    return step.joint is not None and rows > 1 and step.joint.divisor % rows == 0
+
+
+def _outgrew_its_divisor(step: Comparison) -> bool:
+    """The joined batch is larger than any that the script has on one device, yet is divided by that one's size."""
+    trial = step.trial
+    enlarged = trial.alone.steps[0].samples < sum(own.samples for own in trial.at(0))
+    return enlarged and _divides_by_batch_size(step) and _sums_its_loss(step)
+
+
+def _scaled(step: Comparison, factor: float, names: list[str], due: Vector) -> Finding:
+    size = _named_factor(step, factor) or f"{factor:.4g} x due"
+    message = f"the gradient{'' if names == step.names else ' of ' + some(names)} is {size}"
+    sites = step.sites
+    averaged = factor < 1 and math.isclose(factor, 1 / len(step.ranks), rel_tol=2 * step.tolerance)
+    if averaged and due is step.due and not _divides_by_batch_size(step) and _sums_its_loss(step):
+        pattern = "the loss is a sum over samples, and the ranks' sums are averaged: scale it by the world size"
+        return finding(step, "warn", "summed-loss", message, pattern, "loss")
+    cause, lines = "gradient-factor", ["manual reduction", "reduction"]
+    if factor > 1 and "reduction" in sites and "manual reduction" in sites:
+        cause, pattern = "doubled-reduction", "backward() has reduced it already, and the script reduces it again"
+    elif factor > 1 and "manual reduction" in sites:
+        pattern = "the ranks' gradients are summed, and never divided by the world size"
+    elif factor > 1 and step.ranks[0].library == "transformers":
+        pattern = (
+            "Trainer multiplies the loss by the world size, and expects the model to have divided it by "
+            "num_items_in_batch. If the model does not, set trainer.model_accepts_loss_kwargs = False"
+        )
+    elif factor > 1:
+        pattern = "the loss is scaled up for a sum over the ranks, or a hook sums them, where a mean is due"
+    elif "gather" in sites:
+        pattern, lines = "all_gather passes no gradient back to the other ranks, yet theirs are averaged", ["gather"]
+    elif step.joint and step.joint.micro != step.ranks[0].micro:
+        pattern = "the number of accumulated passes follows the world size, and the loss's divisor does not"
+    else:
+        pattern = "it is divided by the world size twice: once by the reduction's mean, and once by the script"
+    return finding(step, "fail", cause, message, pattern, *lines, due=due)
+
+
+def mean_of_means(step: Comparison, *, usual: bool = True) -> Finding:
+    """`usual` says that most steps have it, and not just the short last batch of an epoch."""
+    if step.ranks[0].class_weights:
+        message = "each rank divides its loss by the class weights in its own batch, and one device by all of them"
+        return finding(step, "warn", "class-weighted-loss", message, "all-reduce the weights' sum to match", "loss")
+    counts, unit = [sum(own.counted) for own in step.ranks], "targets"
+    rows = [own.samples for own in step.ranks]
+    if len(set(counts)) == 1 or counts == rows:
+        counts, unit = rows, "samples"
+    amounts = f"{', '.join(map(str, counts))} {unit}" if len(set(counts)) > 1 else "unequal counts"
+    message = f"the gradient is a mean of the ranks' means, which are over {amounts}"
+    pattern = "sum the loss, divide by the count over all ranks, and multiply by the world size"
+    harmless = not usual and len(set(rows)) > 1
+    return finding(step, "warn" if harmless else "fail", "mean-of-means", message, pattern, "loss")
+
+
+def _clips_by_hand(pieces: Pieces) -> bool:
+    """Say whether each rank shrinks its gradient by a factor of its own, and not by a count."""
+    inverses = 1 / np.maximum(pieces.scales, 1e-30)
+    counts = np.allclose(inverses, inverses.round(), rtol=1e-4, atol=0)
+    return bool(inverses.min() > 0.999 and inverses.max() > 1.001 * inverses.min() and not counts)
+
+
+def _could_be_counts(step: Comparison, pieces: Pieces, weights: Vector) -> bool:
+    """Shares of a count average 1, and give some weight to each piece that has a gradient.
+
+    Those of a root of a mean fall short of 1 by half their variance, and picking the hardest samples can pass one over.
+    """
+    passed_over = (np.abs(weights) < _NO_WEIGHT) & pieces.vectors.any(axis=1)
+    slack = step.tolerance + min(0.01, 0.1 * float(weights.var()))
+    shares = weights.min() > -step.tolerance and abs(weights.mean() - 1) < slack
+    return bool(shares and not passed_over.any())
+
+
+def _split_matters(step: Comparison, pieces: Pieces, *, usual: bool) -> Finding:
+    """The ranks averaged their gradients rightly, yet one device gets another."""
+    if step.joint is None or step.joint.micro != step.joint.micro_due:
+        return RANK_BY_RANK
+    if _clips_by_hand(pieces):
+        pattern = "each rank rescales its own gradient before the reduction: clip once, after it"
+        return finding(step, "fail", "partial-clipping", "a partial gradient is clipped", pattern, "manual reduction")
+    weights = _weights(step, pieces, step.due)
+    if weights is not None and _could_be_counts(step, pieces, weights):
+        return mean_of_means(step, usual=usual)
+    if not step.joint_is_faithful or not (usual or step.error(step.seen, step.due) > _KINK):
+        return RANK_BY_RANK
+    # The weights cannot be fitted where the loss has other terms too, or the model has few parameters.
+    if step.ranks[0].class_weights or len({tuple(own.counted) or own.samples for own in step.ranks}) > 1:
+        return mean_of_means(step, usual=usual)
+    if step.joint.forced:  # what differs may be data that could not be joined
+        return RANK_BY_RANK
+    message = "the loss is not a mean over samples, so it depends on how the batch is split; the reduction is right"
+    pattern = "as with negatives or statistics taken from each rank's own batch"
+    return finding(step, "warn", "batch-coupled-loss", message, pattern, "loss")
+
+
+def _reweighted(step: Comparison, pieces: Pieces, weights: Vector, due: Vector) -> Finding:
+    listed = some((f"{label} x {abs(round(w, 2)):g}" for label, w in zip(pieces.labels, weights, strict=True)), 8)
+    passes = len(weights) // len(step.ranks)
+    if weights.min() < 0.01:
+        cause, message = "missing-reduction", "the samples of some ranks or passes never reach the gradient"
+    elif passes > 1 and weights[0] > 1.2 * weights[passes - 1] and weights.max() > 1.5:
+        cause, message = "doubled-reduction", "what has been accumulated is reduced more than once"
+    else:
+        cause, message = "wrong-weighting", "the ranks or passes are weighed unlike on one device"
+    return finding(
+        step, "fail", cause, message, f"against a plain mean: {listed}", "manual reduction", "reduction", due=due
+    )
+
+
+def explain(step: Comparison, *, usual: bool) -> Finding:
+    """Judge a step at which the joined replay disagrees or is missing. `usual` says that this is so at most steps."""
+    if step.joint and step.joint.forced and step.ranks[0].shared_a_count and not step.joint.shared_a_count:
+        return skipped("the ranks sum a count of their samples, which one device does not take from the same data")
+    scaled = _factor(step, step.due) if step.joint else None
+    outgrown = scaled is not None and scaled[0] <= 1 and _outgrew_its_divisor(step)
+    scaled = None if outgrown else scaled
+    if scaled and _named_factor(step, scaled[0]):
+        return _scaled(step, *scaled, step.due)
+    pieces = pieces_of(step)
+    if pieces and not step.misfits(step.seen, pieces.mean, noisy=False):
+        return RANK_BY_RANK if outgrown else _split_matters(step, pieces, usual=usual)
+    faithful = step.joint_is_faithful and not outgrown
+    if scaled and len(step.due) > _LEAST_FREEDOM and (pieces or not (step.joint and step.joint.forced)):
+        return _scaled(step, *scaled, step.due)
+    if any(rank.happened("comm-hook") for rank in step.trial.ranks) and (faithful or pieces):
+        message = "a communication hook changes the gradient"
+        return finding(step, "warn", "compressed-gradient", message, "compression does so by design")
+    if pieces:
+        due = step.due if faithful else pieces.mean
+        if (by_parts := _factor(step, pieces.mean)) and _named_factor(step, by_parts[0]):
+            return _scaled(step, *by_parts, pieces.mean)
+        weights = _weights(step, pieces, step.seen)
+        # Unequal weights that average 1 may be the counts of tokens, which only the joined replay can confirm.
+        if weights is not None and (faithful or weights.min() < 0.01 or abs(weights.mean() - 1) > 0.05):
+            return _reweighted(step, pieces, weights, due)
+    if not faithful or (step.joint and step.joint.forced and "gather" not in step.sites):
+        return skipped("one device could not repeat the ranks' forward pass")
+    if not usual and step.error(step.seen, step.due) < _KINK:
+        return skipped("a small difference at a few steps may be rounding that tipped a ReLU or a maximum")
+    pattern = "all_gather passes no gradient back to the other ranks" if "gather" in step.sites else ""
+    message = "the gradient is unlike the one-device gradient"
+    return finding(step, "fail", "gradient-differs", message, pattern, "gather", "manual reduction")

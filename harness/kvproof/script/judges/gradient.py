@@ -1,0 +1,184 @@
+"""Each step's gradient is the one that one device gets from the same samples and weights, before and after clipping."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from kvproof.model.record import Series
+from kvproof.script.judges import explanation, replicas
+from kvproof.script.judges.comparison import Comparison, norm, step_of
+from kvproof.script.judges.finding import Finding, passed, place, skipped, some
+from kvproof.script.recording import Trial
+
+_WIDEST = 0.2  # a tolerance past this would hide real faults
+_AGREES = passed("joined")
+
+
+def _unreduced(trial: Trial, found: replicas.Split) -> Finding:
+    step = trial.at(found.index)[0]
+    cause = replicas.why_gradients_part(trial, found.index)
+    if cause == "step-skipped":
+        passes = f"{some((own.micro for own in trial.at(found.index)), 16)} backward passes before it, by rank"
+        where, message = place(f"step {found.index + 1}", step.sites.get("step", "")), "some ranks skip a step"
+        pattern = "a test of the rank's own loss or gradient decides whether to step: all-reduce the decision"
+        return Finding("fail", cause, message, where, passes, "as many on each rank", pattern)
+    if cause == "clipping-differs":
+        site = next(own.sites["clip"] for own in trial.at(found.index) if "clip" in own.sites)
+        where = place(f"step {found.index + 1}", found.names[0], site)
+        message, pattern = "the ranks clip one gradient differently", "clip on every rank, to the same limit"
+        return Finding("fail", cause, message, where, found.seen, "equal on all ranks", pattern)
+    if len(found.names) < len(step.gradient):
+        pattern = "these parameters are left out of the reduction, as when they are made or unfrozen after the DDP wrap"
+    elif "manual reduction" in step.sites or "reduction" in step.sites:
+        pattern = "after the reduction, a backward pass or the script changes it, or the reduction's result is not used"
+    elif trial.ranks[0].happened("wrap"):
+        pattern = "DDP never reduced it: the forward pass bypasses the wrapper, or no_sync covers the last pass"
+    else:
+        pattern = "nothing reduces it: wrap the model in DistributedDataParallel, or all-reduce the gradients"
+    where = place(f"step {found.index + 1}", found.names[0], step.sites.get("backward", ""))
+    message = "each rank steps with a gradient of its own"
+    return Finding("fail", cause, message, where, found.seen, "equal on all ranks", pattern)
+
+
+def _clips_a_part(trial: Trial, index: int) -> str:
+    """Say what the clipping saw, if that was not the whole gradient."""
+    steps = trial.at(index)
+    if not steps[0].before_clip:
+        return ""
+    if steps[0].clip_micro < steps[0].micro:
+        return "it is clipped before the last pass has been accumulated"
+    unreduced = replicas.split(index, [step.before_clip for step in steps])
+    return "each rank clips its own gradient before the reduction" if unreduced else ""
+
+
+def _agrees(step: Comparison) -> bool:
+    return step.joint is not None and step.tolerance < _WIDEST and not step.misfits(step.seen, step.due)
+
+
+def _first_stage(trial: Trial, index: int) -> Comparison:
+    """Clipping hides a wrong size, so look before it wherever it sees the whole gradient."""
+    clips = bool(trial.ranks[0].steps[index].before_clip) and not _clips_a_part(trial, index)
+    return Comparison(trial, index, before_clip=clips)
+
+
+def _judge_step(step: Comparison, *, usual: bool) -> Finding:
+    trial, index = step.trial, step.index
+    partial = _clips_a_part(trial, index) if step.ranks[0].clip_is_finite else ""
+    advice = f"{partial}: clip once, after the reduction of the last pass"
+    if not np.isfinite(step.seen).all():
+        # In 16 bits that is an overflow, on which a loss scaler skips the step.
+        if step.joint_is_faithful and not step.precision.endswith("16"):
+            message, pattern = "the gradient is not finite, and one device's is", "a rank may divide by a count of 0"
+            return explanation.finding(step, "fail", "gradient-differs", message, pattern, "loss")
+        return skipped("the gradient is not finite")
+    if not norm(step.seen) + norm(step.due):
+        return skipped("the gradient is zero")
+    if not _agrees(step):
+        if partial and step.joint_is_faithful:
+            return explanation.finding(
+                step, "fail", "partial-clipping", "a partial gradient is clipped", advice, "clip"
+            )
+        return explanation.explain(step, usual=usual)
+    if partial:
+        message = "a partial gradient is clipped; so far that has made no difference from one device"
+        return explanation.finding(step, "warn", "partial-clipping", message, advice, "clip")
+    if step.before_clip and not _agrees(final := Comparison(trial, index, before_clip=False)):
+        if "manual reduction" in step.sites and "reduction" in step.sites:
+            return explanation.explain(final, usual=usual)
+        message = "the gradient is right before clipping, and unlike one device's after it"
+        pattern = "the limit, or a scaling after the clipping, depends on the world size"
+        return explanation.finding(final, "fail", "clipping-differs", message, pattern, "clip")
+    return _AGREES
+
+
+def _hidden_mean_of_means(steps: list[Comparison]) -> Iterator[Finding]:
+    """In 16 bits, one step's rounding can exceed a mean of means. Over all steps, see which mean one device is at."""
+    from_plain = from_weighted = 0.0
+    first = None
+    for step in steps:
+        counts = [own.counted for own in step.ranks]
+        countable = all(len(own.counted) == own.micro == step.ranks[0].micro for own in step.ranks)
+        if step.precision.endswith("16") and countable and counts.count(counts[0]) < len(counts) and _agrees(step):
+            pieces, table = explanation.pieces_of(step), np.array(counts, dtype=np.float64)
+            if pieces and len(pieces.labels) == table.size and table.sum(axis=0).all():
+                weighted = (table / table.mean(axis=0)).ravel() @ pieces.vectors
+                if norm(step.seen - pieces.mean) < 0.5 * norm(step.seen - weighted):
+                    first = first or step
+                    from_plain += step.error(pieces.mean, step.due) ** 2
+                    from_weighted += step.error(weighted, step.due) ** 2
+    if first and from_weighted < 0.7 * from_plain:
+        yield explanation.mean_of_means(first, usual=len({own.samples for own in first.ranks}) == 1)
+
+
+def _faults(findings: list[Finding]) -> list[Finding]:
+    """A loss that couples the batch can look like a mean of means at a few steps, by chance."""
+    steps = Counter(found.cause for found in findings)
+    chance = "mean-of-means" if steps["batch-coupled-loss"] > steps["mean-of-means"] else None
+    return [found for found in findings if found.cause not in (None, chance)]
+
+
+def _why_no_replay(trial: Trial) -> str:
+    if not trial.alone.steps:
+        return f"the script does not train on one device ({trial.alone.ending.error or 'it took no step'})"
+    if trial.joint.ending.how == "crashed" and step_of(trial.joint, trial.in_step - 1) is None:
+        return f"the replay on one device crashed ({trial.joint.ending.error})"
+    return ""
+
+
+def _unjudged(trial: Trial, reason: str) -> Finding:
+    lone = trial.joint if trial.alone.steps else trial.alone
+    return replace(skipped(reason), output=lone.output if _why_no_replay(trial) else "")
+
+
+def _summary(trial: Trial, steps: list[Comparison], findings: list[Finding]) -> Finding:
+    joined = [step for step, found in zip(steps, findings, strict=True) if found is _AGREES]
+    by_rank = sum(found is explanation.RANK_BY_RANK for found in findings)
+    reasons = Counter(found.message for found in findings if found.verdict == "skip")
+    reason = _why_no_replay(trial) or some(reasons, 2)
+    notes = [f"The gradients of {reasons.total()} of {len(steps)} steps were not judged: {reason}."] * bool(reasons)
+    parts = []
+    if joined:
+        worst = max(joined, key=lambda step: step.error(step.seen, step.due))
+        parts.append(
+            f"{len(joined)} steps match one device: worst relative error {worst.error(worst.seen, worst.due):.2g}, "
+            f"tolerance {worst.tolerance:.2g} ({worst.precision}, measured spread {worst.spread:.2g})"
+        )
+    if by_rank:
+        parts.append(f"{by_rank} steps match the mean of each rank's samples replayed alone")
+        notes.append(f"{by_rank} steps were judged rank by rank, where a mean of means would not be seen.")
+    stepped = Counter(step.ranks[0].optimizer for step in steps)
+    missed = Counter(s.ranks[0].optimizer for s, found in zip(steps, findings, strict=True) if found.verdict == "skip")
+    if not parts or any(2 * missed[optimizer] > count for optimizer, count in stepped.items()):
+        which = f"at {missed.total()} of {len(steps)} steps, " * bool(parts)
+        return _unjudged(trial, which + (reason or "no step could be compared"))
+    return passed("; ".join(parts), note=" ".join(notes))
+
+
+def judge(trial: Trial) -> Iterator[Finding]:
+    """Raises `NeedsSolos` where the trial has too little to tell."""
+    weights, state = replicas.first_split(trial, "weights"), replicas.first_split(trial, "state")
+    equal = weights.index if weights else trial.together
+    count = min(equal, trial.in_step)
+    if not count:
+        yield skipped("the replicas start apart" if weights else "the ranks took no step together")
+        return
+    # An optimizer may reduce the gradients inside its step. Then the replicas stay together, and the mean is judged.
+    parted = replicas.first_split(trial, "gradient")
+    if parted and parted.index < equal and (weights or state or parted.index == trial.together - 1):
+        yield _unreduced(trial, parted)
+        count = min(count, parted.index)
+    if not (count and trial.alone.steps):
+        yield _unjudged(trial, _why_no_replay(trial) or "the ranks' gradients differ from the first step")
+        return
+    steps = [_first_stage(trial, index) for index in range(count)]
+    usual = 2 * sum(not _agrees(step) for step in steps) > len(steps)
+    findings = [_judge_step(step, usual=usual) for step in steps]
+    shown = [step for step in steps if step.joint]
+    norms = [norm(step.seen) for step in shown], [norm(step.due) for step in shown]
+    series = Series("gradient norm", [step.index + 1 for step in shown], [*norms[0]], [*norms[1]])
+    faults = _faults(findings)
+    for found in faults or _hidden_mean_of_means(steps):
+        yield replace(found, series=series if len(shown) > 1 else None)
+    yield _summary(trial, steps, findings)

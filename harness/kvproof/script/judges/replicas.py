@@ -1,0 +1,138 @@
+"""Replicas start equal and stay equal: weights, optimizer state and learning rate."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvproof.script.judges.finding import Finding, passed, place, skipped, some
+from kvproof.script.recording import Sketches, Trial
+
+# Replicas of DDP agree bit for bit. This leaves room for a reduction by hand that adds in another order on each rank.
+_ROUNDING = 16 * 2.0**-23
+
+
+@dataclass(frozen=True)
+class Split:
+    """The first step at which some tensors differ between two ranks."""
+
+    index: int
+    rank: int
+    names: list[str]
+    size: float  # relative, in the first of them
+
+    @property
+    def seen(self) -> str:
+        return f"rank {self.rank} is {self.size:.2g} (relative) from rank 0; apart: {some(self.names)}"
+
+
+def split(index: int, tensors: list[Sketches]) -> Split | None:
+    """Compare the tensors that the ranks have in common."""
+    for rank, own in enumerate(tensors[1:], 1):
+        sizes = {}
+        for name in (name for name in tensors[0] if own.get(name, tensors[0][name]) != tensors[0][name]):
+            first, other = np.frombuffer(tensors[0][name]), np.frombuffer(own[name])
+            if first.shape != other.shape:
+                sizes[name] = 1.0
+            elif np.isfinite(first).all() and np.isfinite(other).all():
+                scale = max(float(np.linalg.norm(first)), float(np.linalg.norm(other)), 1e-300)
+                sizes[name] = float(np.linalg.norm(first - other) / scale)
+            elif np.isfinite(first).all() or np.isfinite(other).all():
+                sizes[name] = math.inf
+        if names := [name for name, size in sizes.items() if size > _ROUNDING]:
+            return Split(index, rank, names, sizes[names[0]])
+    return None
+
+
+def first_split(trial: Trial, part: str) -> Split | None:
+    splits = (split(index, [getattr(step, part) for step in trial.at(index)]) for index in range(trial.together))
+    return next(filter(None, splits), None)
+
+
+def _step(trial: Trial, index: int) -> str:
+    return f"step {index + 1}" + " (the first epoch was ended early)" * (index >= trial.steps)
+
+
+def _apart_at_start(trial: Trial) -> Split | None:
+    """Each optimizer's weights are first seen at its own first step."""
+    found = first_split(trial, "weights")
+    optimizers = [step.optimizer for step in trial.ranks[0].steps]
+    firsts = {optimizers.index(optimizer) for optimizer in optimizers[: trial.in_step]}
+    return found if found and found.index in firsts else None
+
+
+def judge_start(trial: Trial) -> Iterator[Finding]:
+    if not trial.in_step:
+        yield skipped("the ranks took no step together")
+        return
+    if found := _apart_at_start(trial):
+        pattern = "seed all ranks alike or broadcast from rank 0, after any loading or re-initialisation"
+        where = place("before the first step", found.names[0])
+        yield Finding(
+            "fail", "start-apart", "the replicas start from different weights", where, found.seen, "", pattern
+        )
+    if found := first_split(trial, "buffers"):
+        message, where = "the replicas hold different buffers", place("at the first step", found.names[0])
+        yield Finding("warn", "start-apart", message, where, found.seen)
+    yield passed(f"{len(trial.ranks[0].steps[0].weights)} tensors are equal on all ranks")
+
+
+def _rates(trial: Trial) -> Iterator[tuple[int, Finding]]:
+    uneven = trial.first_uneven_step
+    for index in range(trial.together if uneven is None else uneven):
+        steps = trial.at(index)
+        site = next((schedule.site for schedule in steps[0].schedules), "")
+        where = place(_step(trial, index), site)
+        by_metric = any(schedule.follows_metric for schedule in steps[0].schedules)
+        pattern = "the schedule is stepped or set differently on some ranks"
+        if by_metric:
+            pattern = "the schedule follows a metric that is not reduced across the ranks"
+        if any(step.rates != steps[0].rates for step in steps):
+            seen = "; ".join(
+                f"rank {rank}: {some(f'{r:.4g}' for r in step.rates if r is not None)}"
+                for rank, step in enumerate(steps)
+            )
+            message = "the ranks use different learning rates"
+            yield index, Finding("fail", "learning-rate-drift", message, where, seen, "one rate", pattern)
+            return
+        metrics = [[schedule.metric for schedule in step.schedules] for step in steps]
+        if by_metric and any(own != metrics[0] for own in metrics):
+            message = "each rank gives the scheduler another metric, so their learning rates can part at any plateau"
+            yield index, Finding("warn", "learning-rate-drift", message, where, pattern=pattern)
+
+
+def judge_drift(trial: Trial) -> Iterator[Finding]:
+    """Whatever parts first is named, since the rest follows from it."""
+    if trial.together < 2:
+        yield skipped("the ranks took fewer than two steps together")
+        return
+    found = list(_rates(trial))
+    weights, state = first_split(trial, "weights"), first_split(trial, "state")
+    if apart := _apart_at_start(trial):
+        yield from (finding for _, finding in found)
+        yield skipped(f"the replicas start apart in {apart.names[0]}")
+        return
+    gradient = first_split(trial, "gradient")
+    for parted, cause, what in ((weights, "weights-drift", "weights"), (state, "state-drift", "optimizer states")):
+        if parted:
+            pattern = "something updates, loads or resets them on some ranks only"
+            if gradient and gradient.index < parted.index:
+                cause = why_gradients_part(trial, gradient.index)
+                pattern = f"the ranks applied different gradients at step {gradient.index + 1}"
+            where = place(f"before {_step(trial, parted.index)}", parted.names[0])
+            finding = Finding("fail", cause, f"the replicas' {what} drift apart", where, parted.seen, "", pattern)
+            found.append((parted.index, finding))
+    # Weights that part before a step were parted by the one before it, and its learning rate comes earlier still.
+    failures = sorted((each for each in found if each[1].verdict == "fail"), key=lambda each: each[0])
+    yield from (finding for _, finding in failures[:1] or found)
+    yield passed(f"weights, optimizer state and learning rate agree on all ranks before each of {trial.in_step} steps")
+
+
+def why_gradients_part(trial: Trial, index: int) -> str:
+    """Return the cause of a step's gradient being unequal across the ranks."""
+    if trial.first_uneven_step == index:
+        return "step-skipped"
+    before = [step.before_clip for step in trial.at(index)]
+    some_ranks_clip = len({bool(each) for each in before}) > 1
+    return "clipping-differs" if some_ranks_clip or (before[0] and not split(index, before)) else "missing-reduction"

@@ -1,0 +1,72 @@
+"""Keeps the ranks and their replays in step, and decides when a wait is a hang."""
+
+import time
+from pathlib import Path
+
+from kvproof.script.watch import Watch
+
+_AFTER_CUT_S = 60.0  # for what a script does between two epochs
+_AFTER_CRASH_S = 1.0  # for the other ranks to say where they are
+
+
+class Lockstep:
+    """Frees the tape as the replays pass it, and ends the processes that will never finish."""
+
+    def __init__(self, tape: Path, ranks: list[Watch], replays: list[Watch], deadline_s: float) -> None:
+        self._tape, self._ranks, self._replays, self._deadline_s = tape, ranks, replays, deadline_s
+
+    def advance(self) -> bool:
+        """Take in what has happened. Return whether any process is still worth waiting for."""
+        everyone = self._ranks + self._replays
+        if [watch for watch in everyone if watch.read()]:
+            for watch in everyone:
+                watch.unblock()
+        self._end_replays_that_starve()
+        self._free_tape()
+        self._end_ranks_that_are_stuck(time.monotonic() - max(watch.progress_at for watch in everyone))
+        return not all(watch.ended for watch in everyone)
+
+    def _end_replays_that_starve(self) -> None:
+        """A replay can go no further than a rank that has ended, or that waits for one that is far behind."""
+        last = min((len(rank.trace.steps) for rank in self._ranks if rank.ended), default=None)
+        stuck = all(watch.ended or watch.blocked for watch in self._ranks + self._replays)
+        deadlock = stuck and any(rank.beat.waiting and not rank.ended for rank in self._ranks)
+        for replay in self._replays:
+            if deadlock or (last is not None and len(replay.trace.steps) >= last):
+                replay.give_up("cut")
+
+    def _free_tape(self) -> None:
+        passed = min((len(replay.trace.steps) for replay in self._replays if not replay.ended), default=None)
+        if passed is None and not (self._tape / "closed").exists():
+            (self._tape / "closed").touch()
+        for file in self._tape.iterdir():
+            window = file.name.partition(".")[0]
+            if window.isdigit() and (passed is None or int(window) < passed):
+                file.unlink()
+
+    def _hang(self, running: list[Watch]) -> bool:
+        """Ranks that are all in one collective are most likely in a slow one, so they get far longer."""
+        if not all(rank.blocked and not rank.beat.waiting for rank in running):
+            return False
+        together = running == self._ranks and len({(rank.last_collective, rank.beat.site) for rank in running}) == 1
+        return not together or all(rank.long_blocked for rank in running)
+
+    def _end_ranks_that_are_stuck(self, quiet_s: float) -> None:
+        running = [rank for rank in self._ranks if not rank.ended]
+        failed = [rank for rank in self._ranks if rank.trace.ending.how in ("crashed", "refused")]
+        if failed and time.monotonic() - failed[0].progress_at > _AFTER_CRASH_S:
+            how = "cut"
+        elif running and self._hang(running):
+            how = "hung"
+        elif quiet_s > _AFTER_CUT_S and all(rank.trace.happened("epoch-cut") for rank in self._ranks):
+            how = "cut"
+        elif quiet_s > self._deadline_s:
+            how = "late"
+            if busy := [replay for replay in self._replays if not replay.ended and not replay.beat.waiting]:
+                running = busy
+                for rank in self._ranks:
+                    rank.progress_at = time.monotonic()
+        else:
+            return
+        for watch in running:
+            watch.give_up(how)

@@ -1,0 +1,152 @@
+"""What the recorder reported of each process. Plain data, which the judges read."""
+
+from msgspec import Struct, field
+
+Sketches = dict[str, bytes]  # by tensor: a few float64 sums, which compare as the tensor would
+
+
+class Schedule(Struct, kw_only=True):
+    steps: int
+    site: str = ""
+    follows_metric: bool = False
+    metric: float | None = None
+    lengths: dict[str, int] = {}  # the numbers of steps that it was built with
+
+
+class Increment(Struct):
+    """The gradients around one backward pass."""
+
+    before: Sketches
+    after: Sketches
+
+
+class Step(Struct, kw_only=True):
+    """One optimizer step, just before its update."""
+
+    optimizer: int = 0
+    rates: list[float | None] = []
+    schedules: list[Schedule] = []
+    lengths: dict[str, int] = {}  # first step only: the script's variables that may count steps
+    loop_turns: int = 0  # first step only: of the `for` over a range that holds the step
+    micro: int = 1  # backward passes
+    micro_due: int = 0  # in a replay, how many it takes to use up the ranks' samples
+    overflowed: bool = False  # the tape had no room for all that the step consumed
+    samples: int = 0
+    rows: list[int] = []  # digests of the rows that reached the model
+    losses: list[float | None] = []
+    counted: list[int] = []  # the targets of each mean cross-entropy
+    class_weights: bool = False
+    divisor: float = 1.0  # the constants by which the loss was last divided
+    shared_a_count: bool = False  # the ranks summed a count before the backward pass, or a replay was given that sum
+    library: str = ""  # through which the script called backward
+    gradient: Sketches = {}
+    before_clip: Sketches = {}
+    clip_is_finite: bool = False
+    clip_micro: int = 0
+    increments: list[Increment] = []
+    weights: Sketches = {}
+    state: Sketches = {}
+    buffers: Sketches = {}
+    sites: dict[str, str] = {}  # the script's line for "backward", "clip", "loss", "step" and so on
+    precision: list[str] = []
+    dtypes: list[str] = []
+    on_gpu: bool = False
+    forward_gap: float | None = None  # in a replay, the distance of its activations from the ranks'
+    forced: bool = False  # in a replay, the model's inputs had to be replaced
+
+
+class Epoch(Struct, kw_only=True):
+    """One pass over a training loader, listed to its end."""
+
+    site: str
+    dataset: int = 0  # counted in the order of their first use
+    number: int = 1
+    planned_epochs: int = 0
+    in_plain_loop: bool = False
+    trained_to_end: bool = False
+    complete: bool = False
+    batches: int = 0
+    largest_batch: int = 0
+    shuffles: bool = False
+    has_set_epoch: bool = False
+    fingerprint: int = 0  # equal where ranks hold one dataset
+    order: list[int] = []  # as the sampler gave them
+    samples: list[int] = []  # the same, through any Subset
+    contents: list[int] = []  # digests, where the samples can be read repeatably
+    served: list[int] = []  # digests of those that were trained on
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.dataset, self.number
+
+
+class Event(Struct, kw_only=True):
+    what: str
+    site: str = ""
+    step: int = 0
+    detail: str = ""
+
+
+class Ending(Struct, kw_only=True):
+    # From the process: "returned", "stopped" (by --steps), "crashed", "refused". From kvproof: "hung", "late", "cut".
+    how: str
+    error: str = ""
+    stack: list[str] = []
+    site: str = ""  # the script's own innermost line
+    communicating: bool = False
+
+
+class Trace(Struct, kw_only=True):
+    """All that one process reported."""
+
+    steps: list[Step] = []
+    epochs: list[Epoch] = []
+    events: list[Event] = []
+    ending: Ending = field(default_factory=lambda: Ending(how="returned"))
+    last_collective: str = ""
+    output: str = ""
+    python: str = ""
+    packages: dict[str, str] = {}
+
+    def happened(self, what: str) -> list[Event]:
+        return [event for event in self.events if event.what == what]
+
+
+class Trial(Struct, kw_only=True):
+    """The script on N devices, with the one-device runs that it is compared with."""
+
+    steps: int  # as asked for; a rank may make a few more, to show its second epoch
+    alone: Trace  # untouched
+    ranks: list[Trace]
+    joint: Trace = field(default_factory=Trace)  # fed all the ranks' samples
+    nudged: Trace = field(default_factory=Trace)  # the same, with each weight moved by one rounding error
+    solos: list[Trace] = []  # each fed one rank's samples; only made when a judge asks
+    cut_alone: Trace | None = None  # one device with its first epoch ended early; only made if the ranks crash there
+
+    @property
+    def devices(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def together(self) -> int:
+        """How many steps all ranks took together. After a Join with uneven inputs, their numbers part."""
+        joins = [tuple(event.step for event in rank.happened("join-end")) for rank in self.ranks]
+        counts = [len(rank.steps) for rank in self.ranks]
+        for turn in range(max(map(len, joins))):
+            ends = [own[turn] if turn < len(own) else count for own, count in zip(joins, counts, strict=True)]
+            if len(set(ends)) > 1:
+                return min(ends)
+        return min(counts)
+
+    @property
+    def in_step(self) -> int:
+        """How many of those were asked for. The rest follow an epoch that was ended early, and are not replayed."""
+        return min(self.together, self.steps)
+
+    @property
+    def first_uneven_step(self) -> int | None:
+        """The first step to which the ranks came after unequal numbers of backward passes."""
+        return next((at for at in range(self.together) if len({step.micro for step in self.at(at)}) > 1), None)
+
+    def at(self, index: int) -> list[Step]:
+        return [rank.steps[index] for rank in self.ranks]

@@ -1,0 +1,38 @@
+"""Generated scenarios are legal, and use only what a target offers, whatever that is."""
+
+import hypothesis
+import msgspec
+import pytest
+from hypothesis import strategies as st
+
+from kvproof.checks.check import Stage
+from kvproof.checks.generation import kinds_of, plays
+from kvproof.checks.legality import why_illegal
+from kvproof.checks.needs import reason_to_skip
+from kvproof.guest import features
+from kvproof.model.offer import Offer
+from kvproof.model.scenario import Play
+from kvproof.model.storage import to_json
+
+EVERYTHING = frozenset(
+    [*features.STORE_METHODS, *features.TRAINER_METHODS, *features.ASSUMED, *features.DECLARED, *features.PARTS]
+)
+OFFERS = {
+    "everything": Offer(features=EVERYTHING, distributed=True, tunings=("small-buckets",)),
+    "asynchronous": Offer(features=EVERYTHING, distributed=True, asynchronous=True),
+    "a process for each device": Offer(features=EVERYTHING - {"long_lists"}, process_per_device=True),
+    "next to nothing": Offer(features=frozenset(["store", "trainer", "str_keys", "sgd"])),
+}
+
+
+@pytest.mark.parametrize(("name", "kind"), [(name, kind) for name in OFFERS for kind in kinds_of(OFFERS[name])])
+@hypothesis.settings(
+    max_examples=15, derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+@hypothesis.given(data=st.data())
+def test_a_generated_scenario_can_be_played_and_saved(name, kind, data):
+    offer = OFFERS[name]
+    play = data.draw(plays(kind, [Stage(offer, devices, 1 + offer.distributed) for devices in (1, 3)]))
+    assert why_illegal([play], offer) == ""
+    assert reason_to_skip(play.scenario, offer, offer.layout(play.devices, play.workers)[1]) == ""
+    assert msgspec.json.decode(to_json(play), type=Play) == play

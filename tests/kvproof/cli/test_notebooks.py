@@ -1,0 +1,43 @@
+import json
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_notebook, new_output
+
+
+@pytest.fixture
+def validate(kvproof, tmp_path):
+    """Give a call that saves a notebook of one cell, runs it at each device count, and returns the results."""
+
+    def call(source, printed, *, devices=(1,), count=1):
+        outputs = [new_output("stream", name="stdout", text=printed)] if printed else []
+        cells = [new_code_cell(source, execution_count=count, outputs=outputs)]
+        nbformat.write(new_notebook(cells=cells), tmp_path / "my notebook [1].ipynb")
+        (tmp_path / "kvproof.toml").write_text(f'devices = {list(devices)}\nnotebooks = "*.ipynb"\ntargets = []')
+        status = kvproof("run", "-n", 0).status
+        return status, json.loads((tmp_path / "kvproof-report" / "results.json").read_text())["results"]
+
+    return call
+
+
+def test_a_notebook_whose_output_depends_on_the_device_count_is_caught(validate):
+    status, (one, two) = validate("import kvref\nprint(len(kvref.devices()))", "2\n", devices=(1, 2))
+
+    assert status == 1
+    assert (one["devices"], one["cause"], one["seen"], one["due"]) == (1, "notebook-output", "1", "2")
+    assert (two["devices"], two["verdict"]) == (2, "pass")
+
+
+@pytest.mark.parametrize(
+    ("source", "count", "cause"),
+    [
+        ("print(1)", None, "notebook-stripped"),
+        ("1 / 0", 1, "notebook-raised"),
+        ("import os; os._exit(1)", 1, "crashed"),
+    ],
+)
+def test_a_notebook_that_is_stripped_raises_or_dies_fails(validate, source, count, cause):
+    status, [result] = validate(source, "", count=count)
+
+    assert (status, result["cause"]) == (1, cause)
+    assert result["where"].startswith("code cell 1")

@@ -1,0 +1,65 @@
+"""Real scripts, correct and with one mistake each. corpus/cases.toml says what is due.
+
+With KVPROOF_CORPUS=2,4:20, the cases of corpus/later.toml run too, and all at those device counts and steps.
+"""
+
+import os
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from kvproof.script.answer import describe
+from kvproof.script.interpreter import Interpreter
+from kvproof.script.request import Request
+from kvproof.script.study import study
+
+pytestmark = pytest.mark.frameworks
+
+CORPUS = Path(__file__).with_name("corpus")
+LISTS = ["cases.toml", "later.toml"] if "KVPROOF_CORPUS" in os.environ else ["cases.toml"]
+CASES = {name: case for file in LISTS for name, case in tomllib.loads((CORPUS / file).read_text()).items()}
+DEVICES, STEPS = os.environ.get("KVPROOF_CORPUS", "2:6").split(":")
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory, python_with):
+    """Give one interpreter for all cases, since importing the libraries costs more than a case does."""
+    python = python_with("transformers==5.27.1", "accelerate==1.16.0", "lightning==2.6.6", on_torch=True)
+    opening = tmp_path_factory.mktemp("opening") / "imports.py"
+    opening.write_text("import accelerate\nimport lightning\nfrom transformers import BertModel, Trainer\n")
+    with Interpreter(Request(script=str(opening), python=str(python), cpu=True)) as interpreter:
+        yield python, interpreter
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_verdict_and_the_cause_are_right(name, shared, tmp_path):
+    case, (python, interpreter) = CASES[name], shared
+    text = (CORPUS / case["script"]).read_text()
+    for old, new in case.get("edits", []):
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    (tmp_path / "train.py").write_text(text)
+    options = {key: case[key] for key in ("cpu", "arguments") if key in case}
+    devices, steps = list(map(int, DEVICES.split(","))), max(int(STEPS), case.get("steps", 0))
+    record = study(
+        Request(script=str(tmp_path / "train.py"), python=str(python), devices=devices, steps=steps, **options),
+        interpreter,
+    )
+    print(*(line.plain for line in describe(record)), sep="\n")
+
+    for count in devices:
+        results = {result.check: result for result in record.results if result.devices == count}
+        found = [result for result in results.values() if result.cause]
+        if "cause" in case:
+            assert {(result.verdict, result.cause) for result in found} == {
+                (case.get("verdict", "fail"), case["cause"])
+            }
+            lines = [number for number, line in enumerate(text.splitlines(), 1) if case.get("line", "\0") in line]
+            assert len(lines) == ("line" in case)
+            assert all(any(f"train.py:{line} " in f"{result.where} " for result in found) for line in lines)
+        else:
+            assert not found
+            taken = results["protocol.completion"].message.removeprefix("all ranks took ")
+            against = "the mean" if case.get("rank_by_rank") else "one device"
+            assert results["equivalence.gradient"].message.startswith(f"{taken} match {against}")
