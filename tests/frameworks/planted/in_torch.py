@@ -1,0 +1,157 @@
+"""Bugs planted inside torch. The file that `FAULT_CHOICE` names holds the name of the one to plant, or nothing."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+from torch.distributed.optim import ZeroRedundancyOptimizer as Zero
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DistributedSampler
+
+
+def plant():
+    if name := Path(os.environ["FAULT_CHOICE"]).read_text():
+        globals()[name]()
+
+
+def around(owner, name):
+    """Replace a function by the decorated one, which gets the original first."""
+    original = getattr(owner, name)
+    return lambda patch: setattr(owner, name, lambda *args, **options: patch(original, *args, **options))
+
+
+def all_reduce_misses_the_tail():
+    around(dist, "all_reduce")(lambda real, tensor, **options: real(tensor.view(-1)[: 1 << 20], **options))
+
+
+def broadcast_from_the_last_rank():
+    around(dist, "broadcast")(lambda real, tensor, src, **options: real(tensor, dist.get_world_size() - 1, **options))
+
+
+def barrier_does_not_wait():
+    dist.barrier = lambda: None
+
+
+def reduce_takes_the_maximum():
+    around(dist, "reduce")(lambda real, tensor, dst: real(tensor, dst, op=dist.ReduceOp.MAX))
+
+
+def all_gather_in_reverse():
+    around(dist, "all_gather")(lambda real, outs, tensor: real(outs[::-1], tensor))
+
+
+def init_turns_benchmark_on():
+    @around(dist, "init_process_group")
+    def _(real, *args, **options):
+        real(*args, **options)
+        torch.backends.cudnn.benchmark = True
+
+
+def ddp_builds_its_own_group():
+    around(DDP, "__init__")(lambda real, *args, **options: real(*args, process_group=dist.new_group(), **options))
+
+
+def ddp_sums():
+    def total(_, bucket):
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+    class Summing(DDP):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            self.register_comm_hook(None, total)
+
+    torch.nn.parallel.DistributedDataParallel = Summing
+
+
+def ddp_skips_the_first_broadcast():
+    torch.nn.parallel.distributed._sync_module_states = lambda *args, **options: None
+
+
+def ddp_stops_syncing_buffers():
+    DDP._sync_buffers = lambda self: None
+
+
+def no_sync_never_ends():
+    @contextlib.contextmanager
+    def no_sync(self):
+        self.require_backward_grad_sync = False
+        yield
+
+    DDP.no_sync = no_sync
+
+
+def fp16_hook_divides_twice():
+    @around(default_hooks, "_compress_hook")
+    def _(real, dtype, group, bucket):
+        bucket.buffer().div_(dist.get_world_size())
+        return real(dtype, group, bucket)
+
+
+def join_skips_the_final_broadcast():
+    DDP._sync_final_model = lambda self, is_last_joiner: None
+
+
+def join_ignores_its_divisor():
+    around(DDP, "join_hook")(lambda real, self, **options: real(self))
+
+
+def zero_keeps_its_shard():
+    Zero._sync_params = lambda self: None
+
+
+def zero_ignores_a_new_rate():
+    Zero._sync_param_groups = staticmethod(lambda source, destination: None)
+
+
+def fsdp_divides_twice():
+    @around(_fsdp_collectives, "foreach_reduce_scatter_copy_in")
+    def _(real, gradients, flat, ranks):
+        real(gradients, flat, ranks)
+        flat.div_(ranks)
+
+
+def clipping_by_the_local_norm():
+    @around(torch.nn.utils.clip_grad, "_get_total_norm")
+    def _(real, tensors, *args):
+        return real([each.to_local() for each in tensors], *args)
+
+
+def adam_counts_each_rank():
+    @around(torch.optim.Adam, "step")
+    def _(real, self):
+        real(self)
+        for state in self.state.values():
+            state["step"] += dist.get_world_size() - 1
+
+
+def schedule_steps_for_each_rank():
+    @around(torch.optim.lr_scheduler.LRScheduler, "step")
+    def _(real, self):
+        for _ in range(1 if self.last_epoch < 0 else dist.get_world_size()):
+            real(self)
+
+
+def scaler_never_skips():
+    torch.amp.GradScaler._maybe_opt_step = lambda self, optimizer, state: optimizer.step()
+
+
+def loading_drops_the_moments():
+    around(torch.optim.Optimizer, "load_state_dict")(lambda real, self, saved: real(self, {**saved, "state": {}}))
+
+
+def sampler_ignores_the_epoch():
+    DistributedSampler.set_epoch = lambda self, epoch: None
+
+
+def sampler_seeds_each_rank_apart():
+    @around(DistributedSampler, "__init__")
+    def _(real, *args, **options):
+        real(*args, seed=int(torch.randint(1 << 30, ())), **options)
+
+
+def sampler_ignores_drop_last():
+    around(DistributedSampler, "__init__")(lambda real, *args, drop_last, **options: real(*args, **options))

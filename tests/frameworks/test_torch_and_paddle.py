@@ -1,0 +1,178 @@
+"""The torch and Paddle drivers against the real frameworks. The configs in nightly/ hold the whole matrices.
+
+Paddle listens on every address, so its tests run only where loopback is the one interface, as under `unshare -rn`.
+"""
+
+import contextlib
+import functools
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from kvproof.checks.catalogue import CHECKS
+from kvproof.checks.check import Stage
+from kvproof.execution.host import Host
+from kvproof.guest import Unobservable
+from kvproof.matrix.runner import Runner
+from kvproof.model.cell import Cell, Target, WorldKey
+
+pytestmark = pytest.mark.frameworks
+HERE = Path(__file__).parent
+FINDINGS = HERE.parents[1] / "findings"
+
+
+@pytest.fixture(scope="module")
+def python_of(python_with):
+    def find(driver):
+        if driver == "torch":
+            return str(python_with("torch==2.13.0", "numpy"))
+        if [name for _, name in socket.if_nameindex()] != ["lo"]:
+            pytest.skip("Paddle is run only in a network namespace of its own; see docs/targets/paddle.md")
+        return str(python_with("paddlepaddle==3.3.1", "setuptools"))
+
+    return find
+
+
+class Bench:
+    """One import of a framework, in which each new world can have another bug."""
+
+    def __init__(self, target, choice, stack):
+        self.name, self._choice = target.name, choice
+        with Host(target) as host:
+            self.offers = (description := host.describe()).kvstores
+        self.runner = stack.enter_context(Runner(target, description, seed=0))
+
+    def cells(self, kvstore, devices):
+        stage, world = Stage(self.offers[kvstore], devices, 1, 0), WorldKey(self.name, kvstore, devices, 1)
+        return [(Cell(world, name, each), stage) for name, check in CHECKS.items() for each in check.variants(stage)]
+
+    def play(self, kvstore, devices, label, fault=""):
+        self.runner.close_worlds()
+        self._choice.write_text(fault)
+        ((cell, stage),) = [pair for pair in self.cells(kvstore, devices) if pair[0].id.endswith(f"/{label}")]
+        return self.runner.run_plays(cell, CHECKS[cell.check].plays(stage, cell.choices), confirm=False)
+
+    def skips(self, kvstore, devices):
+        """Yield each cell with its reason to be skipped, which is empty if it is played."""
+        for cell, stage in self.cells(kvstore, devices):
+            try:
+                yield cell, self.runner.reason_to_skip(kvstore, CHECKS[cell.check].plays(stage, cell.choices))
+            except Unobservable as reason:
+                yield cell, str(reason)
+
+
+@pytest.fixture(scope="module")
+def bench_of(python_of, tmp_path_factory):
+    @functools.cache
+    def make(driver):
+        choice, fault = tmp_path_factory.mktemp(driver) / "choice", str(HERE / "planted" / f"in_{driver}.py")
+        variables = {"FAULT_CHOICE": str(choice)}
+        return Bench(
+            Target(name=driver, driver=driver, python=python_of(driver), fault=fault, variables=variables),
+            choice,
+            stack,
+        )
+
+    with contextlib.ExitStack() as stack:
+        yield make
+
+
+# fault -> the kvstore, device count and cell that must catch it, and the cause
+IN_TORCH = {
+    "all_reduce_misses_the_tail": ("collectives", 2, "aggregation.large", "wrong-sum"),
+    "broadcast_from_the_last_rank": ("collectives", 2, "replicas.broadcast[init]", "wrong-start"),
+    "barrier_does_not_wait": ("collectives", 2, "protocol.barrier", "barrier-leaks"),
+    "reduce_takes_the_maximum": ("two_phase", 2, "aggregation.sum[int,push]", "wrong-sum"),
+    "all_gather_in_reverse": ("two_phase", 3, "aggregation.sum[int,pushpull]", "wrong-sum"),
+    "init_turns_benchmark_on": ("ddp", 1, "defaults.settings[cudnn.benchmark]", "default-differs"),
+    "ddp_builds_its_own_group": ("ddp", 2, "init.once", "initialised-twice"),
+    "ddp_sums": ("ddp", 2, "equivalence.step[sgd]", "wrong-gradient"),
+    "ddp_skips_the_first_broadcast": ("ddp", 2, "replicas.start[frozen]", "replicas-differ"),
+    "ddp_stops_syncing_buffers": ("ddp", 2, "equivalence.tunings[local_buffer]", "wrong-gradient"),
+    "no_sync_never_ends": ("ddp", 2, "equivalence.accumulation[2]", "replicas-differ"),
+    "fp16_hook_divides_twice": ("ddp", 2, "equivalence.dtypes[float16]", "wrong-update"),
+    "join_skips_the_final_broadcast": ("ddp", 2, "protocol.uneven_inputs[sgd]", "replicas-differ"),
+    "join_ignores_its_divisor": ("ddp", 3, "protocol.uneven_inputs[sgd]", "wrong-update"),
+    "zero_keeps_its_shard": ("zero", 2, "replicas.agreement[adam]", "replicas-differ"),
+    "zero_ignores_a_new_rate": ("zero", 2, "flags.learning_rate", "wrong-update"),
+    "fsdp_divides_twice": ("fsdp2", 2, "equivalence.step[sgd]", "wrong-gradient"),
+    "clipping_by_the_local_norm": ("fsdp2", 2, "equivalence.clipping[global]", "wrong-update"),
+    "adam_counts_each_rank": ("ddp", 2, "counts.updates[adam]", "update-count"),
+    "schedule_steps_for_each_rank": ("ddp", 2, "counts.schedule[factor]", "wrong-update"),
+    "scaler_never_skips": ("ddp", 2, "counts.skips[last-replica]", "wrong-update"),
+    "loading_drops_the_moments": ("ddp", 1, "resume.same[adam]", "wrong-update"),
+    "sampler_ignores_the_epoch": ("ddp", 2, "data.order[shuffled]", "same-order"),
+    "sampler_seeds_each_rank_apart": ("ddp", 2, "data.coverage[shuffled]", "samples-dropped"),
+    "sampler_ignores_drop_last": ("ddp", 2, "data.coverage[drop-last]", "samples-repeated"),
+}
+IN_PADDLE = {
+    "fleet_builds_its_groups_again": ("fleet", 1, "init.once", "initialised-twice"),
+    "strategy_keeps_its_own_default": ("fleet", 2, "defaults.settings[last_comm_group_size_MB]", "default-differs"),
+    "no_first_broadcast": ("data_parallel", 2, "replicas.start[dense]", "replicas-differ"),
+    "gradients_stay_local": ("data_parallel", 2, "equivalence.step[sgd]", "replicas-differ"),
+    "sampler_serves_every_rank_the_same": ("fleet", 2, "data.coverage[drop-last]", "samples-dropped"),
+}
+PLANTED = {"torch": IN_TORCH, "paddle": IN_PADDLE}
+
+
+@pytest.mark.parametrize(("driver", "fault"), [(driver, fault) for driver in PLANTED for fault in PLANTED[driver]])
+def test_a_bug_planted_in_the_framework_fails_a_cell_that_passes_without_it(bench_of, driver, fault):
+    *cell, cause = PLANTED[driver][fault]
+    healthy, faulty = bench_of(driver).play(*cell), bench_of(driver).play(*cell, fault)
+    assert healthy.verdict == "pass", healthy.message
+    assert (faulty.verdict, faulty.cause) == ("fail", cause), faulty.message
+
+
+# The checks of which some variant is skipped on two devices, leaving aside those for another kind of scenario.
+_STORE = """aggregation.aliasing aggregation.keys aggregation.lengths aggregation.sparse aggregation.updater
+    counts.epochs equivalence.store flags.compression init.key_once protocol.duplicates protocol.refusals"""
+_NO_JOB = "defaults.settings init.again init.once"
+_TRAINER = """counts.updates equivalence.optimizers flags.compression flags.reused_optimizer flags.schedule_base
+    flags.type_name flags.update_on_kvstore metrics.evaluation metrics.loss protocol.refusals resume.other_devices
+    resume.position"""
+_NO_MASTER = "equivalence.master_weights resume.same"
+_PADDLE = f"""{_TRAINER} {_NO_MASTER} counts.skips defaults.settings equivalence.clipping equivalence.dtypes
+    equivalence.sparse metrics.norm protocol.uneven_inputs"""
+SKIPS = {
+    ("torch", "collectives"): _STORE,
+    ("torch", "two_phase"): f"{_STORE} {_NO_JOB}",
+    ("torch", "ddp"): f"{_TRAINER} {_NO_MASTER}",
+    ("torch", "zero"): f"{_TRAINER} {_NO_MASTER}",
+    ("torch", "fsdp2"): f"{_TRAINER} equivalence.sparse protocol.uneven_inputs",
+    ("paddle", "collectives"): f"{_STORE} {_NO_JOB}",
+    ("paddle", "data_parallel"): _PADDLE,
+    ("paddle", "fleet"): _PADDLE,
+}
+_OTHER_KIND = ("offer store scenarios", "offer training scenarios", "offer stock models")
+
+
+@pytest.mark.parametrize(("driver", "kvstore"), SKIPS)
+def test_no_check_is_skipped_unnoticed(bench_of, driver, kvstore):
+    skips = bench_of(driver).skips(kvstore, 2)
+    assert {cell.check for cell, why in skips if why and not why.endswith(_OTHER_KIND)} == set(
+        SKIPS[driver, kvstore].split()
+    )
+
+
+@pytest.mark.parametrize(("driver", "unjudged"), [("torch", set()), ("paddle", {"A2", "D3"})])
+def test_which_invariants_are_judged(bench_of, driver, unjudged):
+    bench = bench_of(driver)
+    assert set(bench.offers) == {kvstore for name, kvstore in SKIPS if name == driver}
+    played = {cell.check for kvstore in bench.offers for cell, why in bench.skips(kvstore, 2) if not why}
+    judged = {invariant for name in played for invariant in CHECKS[name].invariants}
+    assert {invariant for check in CHECKS.values() for invariant in check.invariants} - judged == unjudged
+
+
+# The script of the race is left out: it may miss, and a hit costs a timeout.
+SCRIPTS = sorted(
+    (name, path.name) for name in PLANTED for path in FINDINGS.glob(f"{name}_*.py") if "race" not in path.name
+)
+
+
+@pytest.mark.parametrize(("driver", "script"), SCRIPTS)
+def test_a_plain_script_shows_each_defect(python_of, driver, script):
+    command = [python_of(driver), FINDINGS / script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    assert done.returncode == 1 and "due" in done.stdout, done.stdout + done.stderr  # a traceback exits with 1 too
