@@ -1,0 +1,81 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvproof.archive.store import Archive
+from kvproof.model.record import Result, Run, RunRecord, save_record
+
+CI = Path(__file__).parents[2] / "ci"
+
+
+def call(*command):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | {"PATH": path})
+
+
+def test_the_github_workflow_passes_actionlint(tmp_path):
+    if shutil.which("actionlint") is None:
+        (pytest.fail if os.environ.get("KVPROOF_REQUIRE_TOOLS") == "1" else pytest.skip)("actionlint is not on PATH")
+    lint = call("actionlint", CI / "pipelines" / "github-actions.yml")
+    assert lint.returncode == 0, lint.stdout
+
+
+@pytest.mark.parametrize(
+    ("file", "schema"), [("github-actions.yml", "github-workflows"), ("gitlab-ci.yml", "gitlab-ci")]
+)
+def test_a_pipeline_meets_its_service_s_schema(file, schema):
+    lint = call("check-jsonschema", "--builtin-schema", schema, CI / "pipelines" / file)
+    assert lint.returncode == 0, lint.stdout
+
+
+def test_collect_keeps_what_arrived_and_fails_for_a_runner_that_left_nothing(tmp_path):
+    def collect(night, names):
+        world = {"target": "reference", "kvstore": "local", "devices": 1, "workers": 1, "device_mode": "gpu"}
+        reports = tmp_path / f"night {night}"
+        for name in names:
+            run = Run(id=f"{name}-{night}", started=f"2025-01-0{night}T02:00:00Z", name=name)
+            save_record(
+                RunRecord(run=run, results=[Result(id="a", check="a.b", verdict="pass", **world)]), reports / name
+            )
+            shutil.copytree(reports / name, reports / name / "explore")  # which is not to be joined
+        return call(CI / "collect", reports, tmp_path / "archive", tmp_path / "site", "gpus-1", "gpus-2")
+
+    assert collect(1, ["gpus-1", "gpus-2"]).returncode == 0
+    second = collect(2, ["gpus-2"])
+
+    assert second.returncode == 1
+    assert "gpus-1 left no record" in second.stderr
+    lineages = Archive(tmp_path / "archive").lineages()
+    assert [entry.run.id for entries in lineages.values() for entry in entries] == ["gpus-1-1", "gpus-2-1", "gpus-2-2"]
+    [summary] = (tmp_path / "site" / "latest").glob("*/summary.md")
+    assert "no cell changed" in summary.read_text()
+    assert "history of 2 runs" in (tmp_path / "site" / "index.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("run", "explore", "status"), [(0, 0, 0), (0, 1, 1), (0, 3, 3), (1, 3, 1), (3, 1, 1), (3, 0, 3), (2, 0, 2)]
+)
+def test_nightly_searches_with_the_day_s_seed_and_exits_with_the_worse_status(
+    tmp_path, monkeypatch, run, explore, status
+):
+    (tmp_path / "bin").mkdir()
+    stand_ins = {"pip": "", "python": "", "kvproof": f'echo "$@"; [ $1 = run ] && exit {run}; exit {explore}'}
+    for name, script in stand_ins.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("KVPROOF_VENV", str(tmp_path))
+    (out := tmp_path / "the report").mkdir()
+
+    night = call(CI / "nightly", "--out", out)
+
+    assert night.returncode == status
+    if status != 2:
+        assert re.search(
+            rf"^explore .*--seconds 60 --seed 2\d{{7}} --out {re.escape(str(out))}/explore$", night.stdout, re.M
+        )
+        assert night.stdout.endswith(f"{out}/index.html\n")
