@@ -129,6 +129,17 @@ def test_clipping_takes_the_norm_over_all_parameters_and_devices(backend, on_sto
 
 
 @on_either_site
+def test_clipping_reserves_no_parameter_name(on_store):
+    params = [pair(name) for name in ("w", "w:sum", "kvref:sum:0", "w" * 1024)]
+    trainer = sgd(params, on_store, max_grad_norm=2.5)
+    for param, grad in zip(params, (1, 2, 2, 4), strict=True):
+        give(param, [grad, 0], [0, 0])
+    assert trainer.step(1).grad_norm == 5
+    assert [values(param) for param in params] == [[-0.5, 0], [-1, 0], [-1, 0], [-2, 0]]
+    assert max(map(len, trainer.kvstore._layouts)) == 1024  # a longer key would not cross the wire
+
+
+@on_either_site
 @pytest.mark.parametrize("bad", [np.inf, np.nan])
 def test_one_nonfinite_element_makes_every_replica_skip(backend, on_store, bad):
     a, b = pair("a"), pair("b", grad_req="add")

@@ -1,6 +1,7 @@
 """The two places where a Trainer's updates can run: on every device, or once on the store."""
 
 import abc
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -74,7 +75,7 @@ class OnDevices(Site):
         """Replace each device's gradient by the sum over all replicas."""
         shares = {param: param._contributions() for param in params}
         if self._store is not None:
-            shares = _sum_through(self._store, shares, suffix="")
+            shares = _sum_through(self._store, shares)
         for param, totals in shares.items():
             for device, total in zip(param.devices, totals, strict=True):
                 param._grads[device] = Gradient(total, summed=self._store is not None)
@@ -109,21 +110,22 @@ class OnStore(Site):
     To see a sum before the store applies it, as clipping must, gradients first go through a second key.
     """
 
-    _SUM_SUFFIX = ":sum"
-
     def __init__(self, params: Sequence[Parameter], store: KVStore, *, needs_totals: bool) -> None:
         self._store = store
         self._rules: dict[Key, Rule] = {}
         starts: list[tuple[Key, Value]] = [(param.name, _current_weight(param)) for param in params]
-        for param in params if needs_totals else ():
-            starts.append((param.name + self._SUM_SUFFIX, np.zeros(param.shape, dtypes.widened(param.dtype))))
+        taken = {*store._layouts, *(param.name for param in params)}
+        free = (key for number in itertools.count() if (key := f"kvref:sum:{number}") not in taken)
+        self._sum_keys = dict(zip(params if needs_totals else (), free, strict=False))
+        for param, key in self._sum_keys.items():
+            starts.append((key, np.zeros(param.shape, dtypes.widened(param.dtype))))
         layouts = store._layouts.admit(starts)
         store._broadcast(dict(starts), _replicas(params))
         store._layouts.update(layouts)
 
     def totals(self, params: Sequence[Parameter]) -> list[Value]:
         shares = {param: param._contributions() for param in params}
-        return [totals[0] for totals in _sum_through(self._store, shares, suffix=self._SUM_SUFFIX).values()]
+        return [totals[0] for totals in _sum_through(self._store, shares, self._sum_keys).values()]
 
     def apply(self, rules: Mapping[Parameter, Rule]) -> None:
         self._send_rules({param.name: rule for param, rule in rules.items()})
@@ -170,21 +172,24 @@ def _widened(value: Dense) -> Dense:
     return arrays.moved(value, arrays.device_of(value), dtypes.widened(value.dtype))
 
 
-def _sum_through(store: KVStore, shares: Mapping[Parameter, list[Value]], suffix: str) -> dict[Parameter, list[Value]]:
-    """Sum the devices' shares over all workers. Without a suffix every device gets the sum; with one, the host does."""
+def _sum_through(
+    store: KVStore, shares: Mapping[Parameter, list[Value]], aside: Mapping[Parameter, str] | None = None
+) -> dict[Parameter, list[Value]]:
+    """Sum the devices' shares over all workers. Every device gets the sum, or with keys set `aside`, the host does."""
+    keys = aside or {param: param.name for param in shares}
     totals: dict[Parameter, list[Value]] = {}
     outputs: dict[Key, list[Dense]] = {}
     for param, values in shares.items():
         if param.grad_stype == "default":
-            targets = [arrays.empty(param.shape, values[0].dtype, HOST)] if suffix else [*map(sparse.payload, values)]
-            outputs[param.name + suffix], totals[param] = targets, [*targets]
+            targets = [arrays.empty(param.shape, values[0].dtype, HOST)] if aside else [*map(sparse.payload, values)]
+            outputs[keys[param]], totals[param] = targets, [*targets]
     if shares:
-        store._pushpull({param.name + suffix: values for param, values in shares.items()}, outputs, False)
+        store._pushpull({keys[param]: values for param, values in shares.items()}, outputs, False)
     for param, values in shares.items():
         if param.grad_stype == "row_sparse":
             held = np.concatenate([value.indices for value in values if isinstance(value, RowSparse)])
             rows = np.arange(param.shape[0]) if store.num_workers > 1 else np.unique(held)
-            data = store._pull_rows(param.name + suffix, rows)
-            places = [HOST] if suffix else param.devices
+            data = store._pull_rows(keys[param], rows)
+            places = [HOST] if aside else param.devices
             totals[param] = [RowSparse(rows, arrays.copy_to(data, device), param.shape) for device in places]
     return {param: totals[param] for param in shares}
