@@ -67,6 +67,7 @@ def _refuse_strangers(parts: list[_Part]) -> None:
     if parts[0].record.run.shard:
         shared["name"] = lambda run: run.name
         shared["commit"] = lambda run: run.environment.commit
+        shared["seed"] = lambda run: str(run.seed)
         shared["matrix"] = lambda run: run.shard and run.shard.matrix
     first, holders = parts[0], dict[str, _Part]()
     for part in parts:

@@ -77,6 +77,7 @@ def test_a_failure_outranks_a_missing_shard(shard, out):
         ({"shard": Shard(7, 3, "digest")}, "no shard 7 of 3"),
         ({"name": "weekly"}, "name"),
         ({"night": 2}, "commit"),
+        ({"seed": 7}, "the seed is 0 in"),
     ],
 )
 def test_parts_of_different_runs_are_refused(shard, out, capsys, run, complaint):
