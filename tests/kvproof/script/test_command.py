@@ -13,6 +13,18 @@ from kvproof.script.judges.finding import CAUSES
 from kvproof.script.study import JUDGES
 
 CORPUS = Path(__file__).with_name("corpus")
+WRITES = """
+import os, shutil, tarfile, tempfile, numpy
+if not rank:
+    open("log.txt", "a").write("x")
+    shutil.rmtree("runs")
+    os.mkdir("new")
+    numpy.savetxt("log.txt", [7.0])
+    assert numpy.loadtxt("log.txt") == 7
+    with tempfile.NamedTemporaryFile(dir="new") as file, tarfile.open("run.tar", "w") as archive:
+        archive.add(file.name)
+    assert not os.listdir("new")
+"""
 
 
 @pytest.fixture
@@ -69,11 +81,8 @@ def test_the_guide_names_every_check_and_cause():
 def test_a_module_is_checked_and_the_users_files_are_left_alone(project, python, capsys, monkeypatch, tmp_path):
     text = Path("train.py").read_text().replace("model(x), y)", 'model(x), y, reduction="sum")')
     text = text.replace("\nfor epoch", "\nassert args.epochs == 2\nfor epoch")
-    writes = (
-        "import os, shutil\nif not rank:\n open('log.txt', 'a').write('x')\n shutil.rmtree('runs')\n os.mkdir('new')\n"
-    )
     Path("package").mkdir()
-    Path("package/fit.py").write_text(text.replace("torch.manual_seed(0)\n", f"torch.manual_seed(0)\n{writes}"))
+    Path("package/fit.py").write_text(text.replace("torch.manual_seed(0)\n", f"torch.manual_seed(0)\n{WRITES}"))
     Path("runs").mkdir()
     for name in ("checkpoint.pt", "log.txt", "runs/best.pt"):
         Path(name).write_text("mine")

@@ -1,6 +1,6 @@
 """Keeps the script's writes out of the user's files: they go to a scratch tree, which is laid over the real one.
 
-This covers what goes through Python's own file functions, `torch.save` and safetensors.
+This covers what goes through Python's own file functions, `torch.save`, safetensors and tokenizers.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import errno
+import inspect
 import io
 import os
 import shutil
@@ -17,7 +18,7 @@ from typing import Any
 
 import torch
 
-from .patching import after_import, by_name, wrap
+from .patching import after_import, by_name, replace_references, wrap
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
@@ -52,6 +53,16 @@ class _Listing(contextlib.AbstractContextManager):  # type: ignore[type-arg]
     __exit__ = close
 
 
+def _wraps_a_builtin(value: Any) -> bool:
+    return inspect.isbuiltin(getattr(value, "__wrapped__", None))
+
+
+def _cover_numpy(module: Any) -> None:
+    """`savetxt` and `loadtxt` take `open` from a table that is filled at import."""
+    table = getattr(getattr(module, "_file_openers", None), "_file_openers", {})
+    table[None] = open
+
+
 class Overlay:
     def __init__(self, folder: str, *, scratch: str) -> None:
         self._written, self._removed = os.path.join(folder, "written"), os.path.join(folder, "removed")
@@ -82,16 +93,34 @@ class Overlay:
         shutil._use_fd_functions = False  # type: ignore[attr-defined]  # a descriptor has no path to redirect
         if hasattr(shutil, "_rmtree_impl"):
             shutil._rmtree_impl = shutil._rmtree_unsafe  # type: ignore[attr-defined]
+        wrappers = [each for each in (io.open, *vars(os).values()) if _wraps_a_builtin(each)]
+        replace_references(wrappers, in_classes_of=("glob", "pathlib", "tempfile"))
+        self._cover_libraries()
+
+    def _cover_libraries(self) -> None:
         wrap(torch, "save", self._compiled("f", writes=True), torch.serialization)
         wrap(torch, "load", self._compiled("f", writes=False), torch.serialization)
         wrap(torch.jit, "save", self._compiled("f", writes=True))
         wrap(torch.jit.RecursiveScriptModule, "save", self._compiled("f", writes=True))
+        wrap(getattr(torch, "export", None), "save", self._compiled("f", writes=True))
+        wrap(getattr(torch, "export", None), "load", self._compiled("f", writes=False))
         after_import("safetensors.torch", self._cover_safetensors)
+        after_import("tokenizers", self._cover_tokenizers)
+        after_import("numpy.lib._datasource", _cover_numpy)
 
     def _cover_safetensors(self, module: Any) -> None:
         # Libraries have imported the public functions by name already, so go below those.
         wrap(module, "serialize_file", lambda original, data, path, **more: original(data, self.to_write(path), **more))
         wrap(module, "safe_open", lambda original, path, *args, **more: original(self.to_read(path), *args, **more))
+
+    def _cover_tokenizers(self, module: Any) -> None:
+        def save(original: Callable[..., None], tokenizer: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+            original(tokenizer, self.to_write(path), *args, **kwargs)
+
+        load = module.Tokenizer.from_file
+        with contextlib.suppress(TypeError):  # a build whose classes cannot be changed
+            wrap(module.Tokenizer, "save", save)
+            module.Tokenizer.from_file = staticmethod(lambda path: load(self.to_read(path)))
 
     def _covered(self, path: Any) -> str:
         """Return the absolute path if it is one to protect."""

@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import Any
 
 
@@ -24,6 +25,26 @@ def wrap(owner: Any, name: str, around: Callable[..., Any], *also: Any) -> None:
     for holder in (owner, *also):
         if getattr(holder, name, None) is original:
             setattr(holder, name, wrapper)
+
+
+def replace_references(wrappers: list[Any], *, in_classes_of: tuple[str, ...]) -> None:
+    """Hand each wrapper to the loaded modules that took its original earlier, as by `from builtins import open`.
+
+    In the modules named by `in_classes_of`, class attributes and the defaults of methods are replaced too.
+    """
+    by_original = {id(wrapper.__wrapped__): wrapper for wrapper in wrappers}
+    for name, module in list(sys.modules.items()):
+        if not isinstance(module, ModuleType) or name in sys.builtin_module_names:
+            continue
+        names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
+        names.update({key: by_original[id(value)] for key, value in list(names.items()) if id(value) in by_original})
+        for owner in [value for value in names.values() if isinstance(value, type)] if name in in_classes_of else ():
+            for key, value in list(vars(owner).items()):
+                held = value.__func__ if isinstance(value, staticmethod) else value
+                if id(held) in by_original:
+                    setattr(owner, key, staticmethod(by_original[id(held)]))
+                elif isinstance(held, FunctionType) and held.__defaults__:
+                    held.__defaults__ = tuple(by_original.get(id(each), each) for each in held.__defaults__)
 
 
 def by_name(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
