@@ -80,6 +80,58 @@ def test_a_gradient_gets_its_cause(devices, on_ranks, on_one, due):
     assert verdict(gradient.judge, trial_of(devices, on_ranks, on_one)) == due
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("curved", "counts", "joined", "due"),
+    [
+        (False, (8, 8), 16, ("fail", "mean-of-means")),  # the counts are inside a normalised mask
+        (True, (8, 8), 16, ("warn", "batch-coupled-loss")),  # the logarithm of a mean
+        (True, (6, 10), 16, ("fail", "mean-of-means")),  # in a term beside the curved one
+        (False, (6.3, 10.5), 16.8, ("warn", "class-weighted-loss")),
+    ],
+)
+def test_weights_that_look_like_counts_are_told_by_the_loss(precision, curved, counts, joined, due):
+    def uneven(own):
+        return np.average(own, axis=0, weights=[3, 5])
+
+    trial = trial_of(2, mean, uneven, precision=[precision], curved=curved, joint={"divisors": [[joined]]})
+    assert verdict(gradient.judge, dividing_by(counts, trial)) == due
+
+
+def dividing_by(counts, trial):
+    for rank, count in zip(trial.ranks, counts, strict=True):
+        rank.steps = [replace(step, divisors=[[count]]) for step in rank.steps]
+    return trial
+
+
+@pytest.mark.parametrize(("joined", "due"), [(16, ("fail", "mean-of-means")), (70, ("warn", "batch-coupled-loss"))])
+def test_counts_of_samples_add_up_and_counts_of_pairs_do_not(joined, due):
+    trial = trial_of(2, mean, lambda own: np.tanh(mean(own)), joint={"divisors": [[joined]]})
+    assert verdict(gradient.judge, dividing_by((6, 10), trial)) == due
+
+
+def test_a_masked_mean_of_means_is_found_below_the_floor_of_16_bits():
+    trial = trial_of(2, mean, weighted, precision=["bfloat16"], joint={"divisors": [[61]]})
+    assert verdict(gradient.judge, dividing_by((30, 31), trial)) == ("fail", "mean-of-means")
+
+
+def test_in_16_bits_one_step_that_looks_like_unseen_counts_is_no_failure():
+    def uneven_at_step_2(own):
+        result = mean(own)
+        result[1] = np.average(own[:, 1], axis=0, weights=[3, 5])
+        return result
+
+    assert verdict(gradient.judge, trial_of(2, mean, uneven_at_step_2, precision=["bfloat16"]))[0] == "warn"
+
+
+@pytest.mark.parametrize(("counts", "due"), [((8, 8), ("pass", None)), ((6, 10), ("fail", "mean-of-means"))])
+def test_unequal_targets_are_a_mean_of_means_without_a_faithful_replay(counts, due):
+    trial = trial_of(2, mean, lambda own: np.tanh(mean(own)), joint={"forward_gap": 0.4})
+    for rank, count in zip(trial.ranks, counts, strict=True):
+        rank.steps = [replace(step, counted=[count]) for step in rank.steps]
+    assert verdict(gradient.judge, trial) == due
+
+
 def test_a_factor_is_reported_with_its_step_parameter_and_line():
     def bias_doubled_from_step_3(own):
         result = mean(own)
@@ -246,6 +298,22 @@ def served(*epochs, **fields):
 )
 def test_an_epoch_serves_each_sample_once_but_for_padding(shards, cause):
     trial = Trial(steps=1, alone=served(range(101)), ranks=[served(shard) for shard in shards])
+    assert next(data.judge_coverage(trial)).cause == cause
+
+
+@pytest.mark.parametrize(
+    ("shards", "on_one", "on_ranks", "cause"),
+    [
+        ([range(100), range(100)], Step(samples=4), Step(samples=2), None),
+        ([range(100), range(100)], Step(samples=8), Step(samples=4), None),  # two views of each sample
+        ([range(50), range(50, 100)], Step(samples=4), Step(samples=2), "samples-dropped"),
+        ([range(50), range(50, 100)], Step(samples=4, micro=2), Step(samples=4, micro=2), None),
+        ([range(100), range(99, -1, -1)], Step(samples=4, micro=2), Step(samples=4, micro=2), "samples-repeated"),
+    ],
+)
+def test_ranks_that_slice_their_batches_must_load_them_all(shards, on_one, on_ranks, cause):
+    ranks = [replace(served(shard), steps=[on_ranks]) for shard in shards]
+    trial = Trial(steps=1, alone=replace(served(range(100)), steps=[on_one]), ranks=ranks)
     assert next(data.judge_coverage(trial)).cause == cause
 
 

@@ -31,6 +31,11 @@ def _kind(operator: Any) -> str:
     return "random" if torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()) and not fused else ""
 
 
+def _differentiating() -> bool:
+    """Say whether autograd is running, as it also is under `torch.autograd.grad`."""
+    return bool(torch._C._current_graph_task_id() >= 0)
+
+
 class Operators(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -47,7 +52,8 @@ class Operators(TorchDispatchMode):
         if kind == "collective" and self._tape.listening:
             self._note_collective(str(operator).split(".")[1].strip("_"), args)
         result = operator(*args, **(kwargs or {}))
-        if observer.in_backward and isinstance(result, torch.Tensor) and result.dim():
+        if isinstance(result, torch.Tensor) and (observer.in_backward or _differentiating()) and result.dim():
+            observer.differentiated = True
             self._note_precision(result)
         if kind == "random" and observer.active and (self._tape.recording or self._tape.replaying):
             name = str(operator).split(".")[1]

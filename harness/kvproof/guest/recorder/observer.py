@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,11 +53,28 @@ class Seen:
     counted: list[int] = field(default_factory=list)  # targets that a mean cross-entropy did not ignore
     class_weights: bool = False
     divisor: float = 1.0  # the constants by which the loss was last divided
+    divisors: list[list[float]] = field(default_factory=list)
+    curved: bool = False
     library: str = ""  # through which the script called backward
     buffers: dict[str, str] = field(default_factory=dict)
     shared_a_count: bool = False  # whole numbers were summed over the ranks before the first backward pass
     forward_gap: float | None = None
     forced: bool = False  # the model's inputs had to be replaced
+
+
+def share_passes(earlier: Seen, later: Seen) -> Seen:
+    """Describe a step that makes no pass of its own, as when a second optimizer uses the first one's gradients."""
+    return replace(
+        earlier,
+        rows=[],
+        increments=[],
+        buffers={},
+        sites={**earlier.sites, **later.sites},
+        precision=sorted({*earlier.precision, *later.precision}),
+        before_clip={**later.before_clip, **earlier.before_clip},
+        clip_is_finite=earlier.clip_is_finite or later.clip_is_finite,
+        clip_micro=0,
+    )
 
 
 class Observer:
@@ -77,6 +94,7 @@ class Observer:
         self.evaluations = 0  # calls of a model that cannot lead to a gradient
         self.trainings = 0
         self.operations = 0
+        self.differentiated = False  # autograd has run since the last step
         self._begun = -1
 
     @property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,30 +10,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from . import outline, sites
 from .loaders import Loaders
-from .observer import Observer, Seen
+from .loss import last_divisor, structure
+from .observer import Observer, Seen, share_passes
 from .patching import by_name, wrap
-from .tensors import STATE_WIDTH, sketch, tensors_in, unwatched, whole
+from .tensors import STATE_WIDTH, number, sketch, tensors_in, unwatched, whole
 
 _GRADIENT_WIDTH = 64
 _MOST_BACKWARD_PASSES = 1024  # in one window; a script that makes more is taken never to step
-
-
-def _number(value: Any) -> float | None:
-    try:
-        number = float(value)
-    except (TypeError, ValueError, RuntimeError):
-        return None
-    return number if math.isfinite(number) else None
-
-
-def _divisor(loss: Any) -> float:
-    """Return the product of the constants that divide a loss after its last reduction."""
-    node, divisor = loss.grad_fn, 1.0
-    while node is not None and node.name().startswith(("Div", "Mul", "Add", "Neg")):
-        if node.name().startswith("Div"):
-            divisor *= _number(getattr(node, "_saved_other", None)) or 1.0
-        node = node.next_functions[0][0]
-    return divisor
 
 
 def _gradients(parameters: dict[str, Any], *, scale: float = 1.0) -> dict[str, str]:
@@ -50,6 +32,7 @@ class Steps:
         self._stepped: list[int] = []
         self._schedules: dict[int, dict[str, Any]] = {}
         self._in_scheduler = False
+        self._last: Seen | None = None
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         wrap(torch.autograd, "backward", self._backward)
@@ -77,8 +60,11 @@ class Steps:
         with self._tape.paused(), unwatched():
             seen.sites["backward"], seen.library = sites.site(), sites.calling_library()
             for loss in tensors_in(tensors)[:1]:
-                seen.losses.append(_number(loss.detach()))
-                seen.divisor = _divisor(loss)
+                seen.losses.append(number(loss.detach()))
+                seen.divisor = last_divisor(loss)
+                divisors, curved = structure(loss)
+                seen.divisors.append(divisors)
+                seen.curved |= curved
             before = _gradients(observer.models.trained()) if detailed else {}
         observer.in_backward = True
         try:
@@ -106,7 +92,7 @@ class Steps:
                 if not seen.before_clip:
                     seen.clip_micro = self._tape.micro
                 seen.before_clip.update(_gradients(fresh))
-                seen.clip_is_finite |= _number(next(iter([*args, *kwargs.values()]), None)) is not None
+                seen.clip_is_finite |= number(next(iter([*args, *kwargs.values()]), None)) is not None
                 seen.sites.setdefault("clip", sites.site())
             return original(parameters, *args, **kwargs)
 
@@ -118,7 +104,7 @@ class Steps:
             "steps": self._schedules.get(id(scheduler), {"steps": -1})["steps"] + 1,
             "site": sites.site(),
             "follows_metric": follows_metric,
-            "metric": _number(next(iter([*args, *kwargs.values()]), None)) if follows_metric else None,
+            "metric": number(next(iter([*args, *kwargs.values()]), None)) if follows_metric else None,
             "lengths": outline.scheduler_lengths(scheduler),
             "scheduler": scheduler,  # held, so that no other takes its id
         }
@@ -172,11 +158,14 @@ class Steps:
         if not any(optimizer is known for known in observer.models.optimizers):
             observer.models.optimizers.append(optimizer)
         observer.seen.sites["step"] = sites.site()
+        if self._last and not (tape.micro or observer.differentiated):
+            observer.seen = share_passes(self._last, observer.seen)
+        self._last, observer.differentiated = observer.seen, False
         with tape.paused(), unwatched():
             report = self._measure(optimizer) if observer.plan.role != "alone" else {}
             if tape.window == 0:
                 report.update(lengths=outline.script_lengths(), loop_turns=outline.loop_turns())
-            rates = [_number(group.get("lr")) for group in optimizer.param_groups]
+            rates = [number(group.get("lr")) for group in optimizer.param_groups]
             schedules = [{**schedule, "scheduler": None} for schedule in self._schedules_of(optimizer)]
             report.update(vars(observer.seen), rates=rates, schedules=schedules, micro=tape.micro)
             report.update(micro_due=getattr(tape, "micro_due", 0), overflowed=getattr(tape, "overflowed", False))
@@ -195,7 +184,7 @@ class Steps:
     def _measure(self, optimizer: Any) -> dict[str, Any]:
         models = self._observer.models
         parameters = models.trained(optimizer)
-        scale = _number(getattr(optimizer, "grad_scale", None)) or 1.0  # a fused optimizer unscales for itself
+        scale = number(getattr(optimizer, "grad_scale", None)) or 1.0  # a fused optimizer unscales for itself
         report: dict[str, Any] = {
             "gradient": _gradients(parameters, scale=1 / scale),
             "dtypes": sorted({str(tensor.dtype).rpartition(".")[2] for tensor in parameters.values()}),

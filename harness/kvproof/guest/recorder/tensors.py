@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import hashlib
 import io
+import math
 import pickle
 import random
 from collections.abc import Iterator, Mapping
@@ -30,6 +31,15 @@ def unwatched() -> Iterator[None]:
     """Switch the recorder's modes off for its own arithmetic, which they would slow down several times."""
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
+
+
+def number(value: Any) -> float | None:
+    """Return the value as a float, if it is a single finite number."""
+    try:
+        found = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return found if math.isfinite(found) else None
 
 
 def whole(tensor: Any) -> Any:
@@ -68,8 +78,8 @@ def sketch(tensor: Any, *, width: int, scale: float = 1.0) -> str:
     flat = (torch.view_as_real(flat) if flat.is_complex() else flat).reshape(-1)
     width = max(1, min(width, flat.numel()))
     sums = torch.zeros(width, dtype=torch.float64, device="cpu")
-    for number, chunk in enumerate(flat.split(_CHUNK)):
-        signed = chunk.cpu() * signs(chunk.numel(), shift=number)
+    for position, chunk in enumerate(flat.split(_CHUNK)):
+        signed = chunk.cpu() * signs(chunk.numel(), shift=position)
         full = signed.numel() // width * width
         sums += signed[:full].view(-1, width).sum(0)
         sums[: signed.numel() - full] += signed[full:]
@@ -139,11 +149,11 @@ def set_random_state(state: tuple[Any, ...]) -> None:
         numpy.random.set_state(state[3])
 
 
-def seed(number: int) -> None:
-    torch.default_generator.manual_seed(number)
-    random.seed(number)
+def seed(value: int) -> None:
+    torch.default_generator.manual_seed(value)
+    random.seed(value)
     if numpy:
-        numpy.random.seed(number % 2**32)
+        numpy.random.seed(value % 2**32)
 
 
 @contextlib.contextmanager

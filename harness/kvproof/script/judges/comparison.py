@@ -122,5 +122,28 @@ class Comparison:
         return close and not any(step.overflowed for step in self.ranks)
 
     @property
+    def denominators(self) -> Vector | None:
+        """Find a divisor of the loss that is unequal across the ranks, and on one device is the sum of theirs.
+
+        That is what makes a mean of means. It is returned by rank, then by backward pass.
+        """
+        runs = [step.divisors for step in (*self.ranks, self.joint) if step]
+        if not self.joint or len({len(run) for run in runs}) > 1 or len({len(own) for r in runs for own in r}) != 1:
+            return None
+        for *ranks, joint in np.array(runs, dtype=np.float64).transpose(2, 0, 1):
+            if np.ptp(ranks, axis=0).any() and np.allclose(np.sum(ranks, axis=0), joint, rtol=self.floor, atol=1e-3):
+                return np.array(ranks)
+        return None
+
+    @property
+    def unequal_counts(self) -> Vector | None:
+        """What the loss is a mean over, by rank and then by backward pass, if the ranks differ in it."""
+        counts = [own.counted for own in self.ranks]
+        countable = all(len(own.counted) == own.micro == self.ranks[0].micro for own in self.ranks)
+        if countable and counts.count(counts[0]) < len(counts):
+            return np.array(counts, dtype=np.float64)
+        return self.denominators
+
+    @property
     def sites(self) -> dict[str, str]:
         return self.ranks[0].sites

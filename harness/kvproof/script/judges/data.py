@@ -1,5 +1,6 @@
 """An epoch serves each sample to one rank, apart from padding, and a shuffled order changes between epochs."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations, pairwise
@@ -40,9 +41,29 @@ def _twins(sequences: list[list[int]]) -> tuple[int, int] | None:
 
 def _slices_its_batches(trial: Trial, parts: list[Epoch]) -> bool:
     """Say whether each rank takes only its share of a batch that all of them load."""
-    firsts = trial.at(0)
+    firsts, alone = trial.at(0), _alone(trial, parts[0])
     rows = sum(step.samples / max(1, step.micro) for step in firsts)
-    return rows == parts[0].largest_batch and _twins([step.rows for step in firsts]) is None
+    rows_per_sample = 1.0  # not so where a batch is split into passes, or joined with a second view of itself
+    if alone and alone.largest_batch and (own := trial.alone.steps[:1]) and own[0].samples:
+        rows_per_sample = own[0].samples / max(1, own[0].micro) / alone.largest_batch
+    whole = math.isclose(rows, rows_per_sample * parts[0].largest_batch)
+    return whole and _twins([step.rows for step in firsts]) is None
+
+
+def _sliced_again(trial: Trial, parts: list[Epoch]) -> Iterator[Finding]:
+    """The ranks slice their batches, which is right only if each of them loads one device's whole epoch."""
+    alone = _alone(trial, parts[0]) or Epoch(site="")
+    size, loaded = len(alone.samples), max(len(part.samples) for part in parts)
+    if all(part.complete for part in parts) and 0 < loaded * trial.devices < size + trial.devices and loaded < size:
+        yield Finding(
+            "fail",
+            "samples-dropped",
+            "samples that one device trains on reach no rank",
+            place(f"epoch {parts[0].number}", parts[0].site),
+            f"about {loaded} of {size} samples reach the model",
+            "each once, but for a last short batch",
+            "the data is sharded twice: each rank loads a shard, and then takes a slice of each batch",
+        )
 
 
 def _judge_epoch(trial: Trial, parts: list[Epoch], field: str) -> Finding | None:
@@ -107,6 +128,7 @@ def judge_coverage(trial: Trial) -> Iterator[Finding]:
     judged = 0
     for parts in _epochs(trial):
         if _slices_its_batches(trial, parts):
+            yield from _sliced_again(trial, parts)
             continue
         field = _identities(trial, parts)
         if pair := _twins([getattr(part, field or "served") for part in parts]):

@@ -172,12 +172,20 @@ def _scaled(step: Comparison, factor: float, names: list[str], due: Vector) -> F
     return finding(step, "fail", cause, message, pattern, *lines, due=due)
 
 
-def mean_of_means(step: Comparison, *, usual: bool = True) -> Finding:
+def mean_of_means(step: Comparison, *, usual: bool = True, due: Vector | None = None) -> Finding:
     """`usual` says that most steps have it, and not just the short last batch of an epoch."""
     if step.ranks[0].class_weights:
         message = "each rank divides its loss by the class weights in its own batch, and one device by all of them"
-        return finding(step, "warn", "class-weighted-loss", message, "all-reduce the weights' sum to match", "loss")
+        pattern = "all-reduce the weights' sum to match"
+        return finding(step, "warn", "class-weighted-loss", message, pattern, "loss", due=due)
     counts, unit = [sum(own.counted) for own in step.ranks], "targets"
+    if len(set(counts)) == 1 and (sums := step.denominators) is not None:
+        if not np.allclose(sums, sums.round(), rtol=1e-6, atol=1e-3):
+            message = "each rank divides its loss by a sum of weights over its own batch, and one device by their total"
+            return finding(
+                step, "warn", "class-weighted-loss", message, "all-reduce that sum to match", "loss", due=due
+            )
+        counts, unit = [round(total) for total in sums.sum(axis=1)], "elements"
     rows = [own.samples for own in step.ranks]
     if len(set(counts)) == 1 or counts == rows:
         counts, unit = rows, "samples"
@@ -185,7 +193,7 @@ def mean_of_means(step: Comparison, *, usual: bool = True) -> Finding:
     message = f"the gradient is a mean of the ranks' means, which are over {amounts}"
     pattern = "sum the loss, divide by the count over all ranks, and multiply by the world size"
     harmless = not usual and len(set(rows)) > 1
-    return finding(step, "warn" if harmless else "fail", "mean-of-means", message, pattern, "loss")
+    return finding(step, "warn" if harmless else "fail", "mean-of-means", message, pattern, "loss", due=due)
 
 
 def _clips_by_hand(pieces: Pieces) -> bool:
@@ -206,20 +214,50 @@ def _could_be_counts(step: Comparison, pieces: Pieces, weights: Vector) -> bool:
     return bool(shares and not passed_over.any())
 
 
+def _counts_differ(step: Comparison) -> bool:
+    """Say whether the ranks were seen to take a mean over unequal counts or weights."""
+    first = step.ranks[0]
+    if first.class_weights or step.denominators is not None:
+        return True
+    if first.counted:
+        return any(own.counted != first.counted for own in step.ranks)
+    # The model's rows need not be what the loss is a mean over: they may be the nodes of graphs.
+    return not (first.curved or any(first.divisors)) and any(own.samples != first.samples for own in step.ranks)
+
+
+def weighted_by_counts(step: Comparison, pieces: Pieces) -> Vector | None:
+    """Return the gradient of the mean over all ranks' counts, where those are known and unequal."""
+    table = step.unequal_counts
+    if table is None or len(pieces.labels) != table.size or not table.sum(axis=0).all():
+        return None
+    return np.asarray((table / table.mean(axis=0)).ravel() @ pieces.vectors)
+
+
+def _ignores_its_counts(step: Comparison, pieces: Pieces) -> bool:
+    """Say whether the pieces show a mean of means by themselves. In 16 bits, a right weighting can look like none."""
+    weighted = None if step.precision.endswith("16") else weighted_by_counts(step, pieces)
+    return weighted is not None and bool(step.misfits(step.seen, weighted, noisy=False))
+
+
 def _split_matters(step: Comparison, pieces: Pieces, *, usual: bool) -> Finding:
     """The ranks averaged their gradients rightly, yet one device gets another."""
+    if not step.joint_is_faithful and _ignores_its_counts(step, pieces):
+        return mean_of_means(step, usual=usual, due=weighted_by_counts(step, pieces))
     if step.joint is None or step.joint.micro != step.joint.micro_due:
         return RANK_BY_RANK
     if _clips_by_hand(pieces):
         pattern = "each rank rescales its own gradient before the reduction: clip once, after it"
         return finding(step, "fail", "partial-clipping", "a partial gradient is clipped", pattern, "manual reduction")
+    counts_differ = _counts_differ(step)
+    # A root or a logarithm of a mean weighs the ranks unequally too. In 16 bits, so can any loss at a step or two.
+    may_hide_counts = not step.ranks[0].curved and (usual or not step.precision.endswith("16"))
     weights = _weights(step, pieces, step.due)
-    if weights is not None and _could_be_counts(step, pieces, weights):
+    if (counts_differ or may_hide_counts) and weights is not None and _could_be_counts(step, pieces, weights):
         return mean_of_means(step, usual=usual)
     if not step.joint_is_faithful or not (usual or step.error(step.seen, step.due) > _KINK):
         return RANK_BY_RANK
     # The weights cannot be fitted where the loss has other terms too, or the model has few parameters.
-    if step.ranks[0].class_weights or len({tuple(own.counted) or own.samples for own in step.ranks}) > 1:
+    if counts_differ:
         return mean_of_means(step, usual=usual)
     if step.joint.forced:  # what differs may be data that could not be joined
         return RANK_BY_RANK

@@ -98,16 +98,14 @@ def _hidden_mean_of_means(steps: list[Comparison]) -> Iterator[Finding]:
     from_plain = from_weighted = 0.0
     first = None
     for step in steps:
-        counts = [own.counted for own in step.ranks]
-        countable = all(len(own.counted) == own.micro == step.ranks[0].micro for own in step.ranks)
-        if step.precision.endswith("16") and countable and counts.count(counts[0]) < len(counts) and _agrees(step):
-            pieces, table = explanation.pieces_of(step), np.array(counts, dtype=np.float64)
-            if pieces and len(pieces.labels) == table.size and table.sum(axis=0).all():
-                weighted = (table / table.mean(axis=0)).ravel() @ pieces.vectors
-                if norm(step.seen - pieces.mean) < 0.5 * norm(step.seen - weighted):
-                    first = first or step
-                    from_plain += step.error(pieces.mean, step.due) ** 2
-                    from_weighted += step.error(weighted, step.due) ** 2
+        if step.precision.endswith("16") and step.unequal_counts is not None and _agrees(step):
+            pieces = explanation.pieces_of(step)
+            if not pieces or (weighted := explanation.weighted_by_counts(step, pieces)) is None:
+                continue
+            if norm(step.seen - pieces.mean) < 0.5 * norm(step.seen - weighted):
+                first = first or step
+                from_plain += step.error(pieces.mean, step.due) ** 2
+                from_weighted += step.error(weighted, step.due) ** 2
     if first and from_weighted < 0.7 * from_plain:
         yield explanation.mean_of_means(first, usual=len({own.samples for own in first.ranks}) == 1)
 
