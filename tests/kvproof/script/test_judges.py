@@ -124,12 +124,24 @@ def test_in_16_bits_one_step_that_looks_like_unseen_counts_is_no_failure():
     assert verdict(gradient.judge, trial_of(2, mean, uneven_at_step_2, precision=["bfloat16"]))[0] == "warn"
 
 
-@pytest.mark.parametrize(("counts", "due"), [((8, 8), ("pass", None)), ((6, 10), ("fail", "mean-of-means"))])
-def test_unequal_targets_are_a_mean_of_means_without_a_faithful_replay(counts, due):
+def test_a_random_coefficient_is_no_count():
+    trial = trial_of(2, mean, lambda own: np.tanh(mean(own)), joint={"divisors": [[1e6]]})
+    assert verdict(gradient.judge, dividing_by((1e6, 1), trial)) == ("warn", "batch-coupled-loss")
+
+
+@pytest.mark.parametrize(
+    ("counts", "divisors", "due"),
+    [
+        ((8, 8), (8, 8), ("pass", None)),
+        ((6, 10), (6, 10), ("fail", "mean-of-means")),
+        ((6, 10), (4, 4), ("pass", None)),  # the mean over targets is only logged
+    ],
+)
+def test_unequal_targets_are_a_mean_of_means_without_a_faithful_replay(counts, divisors, due):
     trial = trial_of(2, mean, lambda own: np.tanh(mean(own)), joint={"forward_gap": 0.4})
     for rank, count in zip(trial.ranks, counts, strict=True):
         rank.steps = [replace(step, counted=[count]) for step in rank.steps]
-    assert verdict(gradient.judge, trial) == due
+    assert verdict(gradient.judge, dividing_by(divisors, trial)) == due
 
 
 def test_a_factor_is_reported_with_its_step_parameter_and_line():

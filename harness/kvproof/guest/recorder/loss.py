@@ -40,7 +40,9 @@ def _sums_rows(node: Any, kind: str) -> bool:
 def _divisor(node: Any, kind: str) -> float | None:
     """Return what a node with a single number for its result divides by, if that is a constant."""
     first, *others = node.next_functions
-    if kind == "Mean" or (getattr(node, "_saved_reduction", 0) == _MEAN and not kind.startswith("Nll")):
+    if kind == "Mean" or getattr(node, "_saved_reduction", 0) == _MEAN:
+        if kind.startswith("Nll"):
+            return number(node._saved_total_weight)
         return None if first[0] is None else float(torch.Size(_shape(*first)).numel())
     if kind in ("Div", "Mul") and all(other is None for other, _ in others):
         constant = number(node._saved_other)

@@ -1,6 +1,7 @@
 """One step's gradients as vectors, with the tolerance that the run itself gives."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,14 @@ def lowest_precision(steps: Sequence[Step]) -> str:
 
 def norm(vector: Vector) -> float:
     return float(np.linalg.norm(vector))
+
+
+def divisor_tables(steps: Sequence[Step]) -> list[Vector]:
+    """Return each divisor of the loss, by run and then by backward pass, if all those losses are built alike."""
+    runs = [step.divisors for step in steps]
+    if len({len(run) for run in runs}) > 1 or len({len(own) for run in runs for own in run}) != 1:
+        return []
+    return list(np.array(runs, dtype=np.float64).transpose(2, 0, 1))
 
 
 def _is_finite(step: Step) -> bool:
@@ -127,12 +136,12 @@ class Comparison:
 
         That is what makes a mean of means. It is returned by rank, then by backward pass.
         """
-        runs = [step.divisors for step in (*self.ranks, self.joint) if step]
-        if not self.joint or len({len(run) for run in runs}) > 1 or len({len(own) for r in runs for own in r}) != 1:
-            return None
-        for *ranks, joint in np.array(runs, dtype=np.float64).transpose(2, 0, 1):
-            if np.ptp(ranks, axis=0).any() and np.allclose(np.sum(ranks, axis=0), joint, rtol=self.floor, atol=1e-3):
-                return np.array(ranks)
+        close = partial(np.allclose, rtol=self.floor, atol=1e-3)
+        for table in divisor_tables([*self.ranks, self.joint]) if self.joint else ():
+            ranks, joint = table[:-1], table[-1]
+            # A random coefficient is rank 0's on one device, and the other ranks' can be too small to add anything.
+            if np.ptp(ranks, axis=0).any() and close(ranks.sum(axis=0), joint) and not close(ranks[0], joint):
+                return ranks
         return None
 
     @property

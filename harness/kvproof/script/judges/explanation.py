@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from kvproof.script.judges.comparison import Comparison, Vector, norm, step_of
+from kvproof.script.judges.comparison import Comparison, Vector, divisor_tables, norm, step_of
 from kvproof.script.judges.finding import Finding, NeedsSolos, passed, place, skipped, some
 
 RANK_BY_RANK = passed("rank by rank")
@@ -236,7 +236,11 @@ def weighted_by_counts(step: Comparison, pieces: Pieces) -> Vector | None:
 def _ignores_its_counts(step: Comparison, pieces: Pieces) -> bool:
     """Say whether the pieces show a mean of means by themselves. In 16 bits, a right weighting can look like none."""
     weighted = None if step.precision.endswith("16") else weighted_by_counts(step, pieces)
-    return weighted is not None and bool(step.misfits(step.seen, weighted, noisy=False))
+    if weighted is None or not step.misfits(step.seen, weighted, noisy=False):
+        return False
+    # A mean may be taken only to be logged, or be multiplied by its count again.
+    unequal = [table for table in divisor_tables(step.ranks) if np.ptp(table, axis=0).any()]
+    return bool(unequal) and all(table.tolist() == [own.counted for own in step.ranks] for table in unequal)
 
 
 def _split_matters(step: Comparison, pieces: Pieces, *, usual: bool) -> Finding:
