@@ -75,6 +75,7 @@ class Epoch(Struct, kw_only=True):
     order: list[int] = []  # as the sampler gave them
     samples: list[int] = []  # the same, through any Subset
     contents: list[int] = []  # digests, where the samples can be read repeatably
+    fields: list[int] = []  # of a stream: a digest for each tensor of a batch that varies over the first batches
     served: list[int] = []  # digests of those that were trained on
 
     @property

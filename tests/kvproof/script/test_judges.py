@@ -329,6 +329,24 @@ def test_ranks_that_slice_their_batches_must_load_them_all(shards, on_one, on_ra
     assert next(data.judge_coverage(trial)).cause == cause
 
 
+@pytest.mark.parametrize(
+    ("size", "fields", "due", "noted"),
+    [
+        (100, [[1, 7], [2, 7]], "warn", False),  # augmented inputs, and the same labels
+        (100, [[1, 7], [2, 8]], "pass", True),
+        (50, [[1, 7], [2, 7]], "pass", False),  # shards of a stream that is sorted by label
+    ],
+)
+def test_a_stream_that_is_as_long_on_each_rank_as_on_one_device_is_doubted(size, fields, due, noted):
+    def streamed(contents, fields):
+        epoch = Epoch(site="", complete=True, largest_batch=4, contents=list(contents), fields=fields)
+        return Trace(steps=[Step(samples=4)], epochs=[epoch])
+
+    ranks = [streamed(range(1000 * rank, 1000 * rank + size), own) for rank, own in enumerate(fields, 1)]
+    found = next(data.judge_coverage(Trial(steps=1, alone=streamed(range(100), fields[0]), ranks=ranks)))
+    assert (found.verdict, "would not be seen" in found.note) == (due, noted)
+
+
 def test_only_a_shuffled_order_must_change():
     def judged(first, second, **fields):
         return verdict(data.judge_order, Trial(steps=1, alone=Trace(), ranks=[served(first, second, **fields)] * 2))

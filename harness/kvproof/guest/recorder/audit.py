@@ -90,7 +90,13 @@ def _describe_stream(epoch: Any) -> dict[str, Any]:
     in_time = _time_to_read()
     while epoch.iterator is not None and not epoch.ended and len(epoch.digests) < _MOST_SAMPLES_READ and in_time():
         epoch.draw()
-    return {"contents": epoch.digests * epoch.ended, "batches": epoch.batches, "complete": epoch.ended}
+    return {
+        "contents": epoch.digests * epoch.ended,
+        # A constant field takes two values if the last batch is short.
+        "fields": [digest(field) for field in zip(*epoch.fields) if len(set(field)) > 2],
+        "batches": epoch.batches,
+        "complete": epoch.ended,
+    }
 
 
 def describe(epoch: Any, number: int) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, dataloader, default_collate
+from torch.utils.data import DataLoader, IterableDataset, dataloader, default_collate
 from torch.utils.data._utils import fetch
 
 from . import audit, outline, sites
@@ -24,6 +24,7 @@ from .tensors import digest, pickled, random_state_kept, tensors_in, unwatched
 _AUDITED_EPOCHS = 4
 _MOST_STEPS_AFTER_CUT = 4  # a library may have fetched some batches ahead
 _MOST_DIGESTS = 50_000
+_BATCHES_BY_FIELD = 16
 _current = threading.local()
 
 
@@ -62,6 +63,7 @@ class Epoch:
         self.iterator: Any = None
         self.indices: list[Any] = []  # each batch's, as the sampler gave them
         self.digests: list[int] = []
+        self.fields: list[list[int]] = []  # a digest of each tensor in a stream's first batches
         self.batches = self.largest_batch = 0
         self.ended = self.cut = self.evaluates = self.trains = False
         self.calls = (0, 0)  # the observer's counts of evaluations and trainings at the last batch
@@ -93,6 +95,9 @@ class Epoch:
         self.batches += 1
         self.largest_batch = max(self.largest_batch, len(parcel.digests))
         self.digests += parcel.digests[: _MOST_DIGESTS - len(self.digests)]
+        if self.batches <= _BATCHES_BY_FIELD and isinstance(self.loader.dataset, IterableDataset):
+            with unwatched():
+                self.fields.append(list(map(digest, tensors_in(parcel.batch))))
         return parcel
 
 

@@ -98,6 +98,26 @@ def _judge_epoch(trial: Trial, parts: list[Epoch], field: str) -> Finding | None
     return None
 
 
+def _streamed_whole(trial: Trial, parts: list[Epoch]) -> Iterator[Finding]:
+    """Ranks that each stream as much as one device have data of their own, or hide their repeats by augmentation."""
+    first, alone = parts[0], _alone(trial, parts[0])
+    if first.order or not alone or any(len(part.contents) != len(alone.contents) for part in parts):
+        return
+    if set.intersection(*(set(part.fields) for part in parts)):
+        yield Finding(
+            "warn",
+            "samples-repeated",
+            "every rank seems to stream the whole dataset, and to augment it in its own way",
+            place(f"epoch {first.number}", first.site),
+            f"{len(alone.contents)} samples on each rank, with one field, such as the labels, in the same order",
+            f"{len(alone.contents)} over all ranks, as on one device",
+            "each rank needs a part of the stream of its own",
+        )
+    else:
+        note = "Each rank streams as many samples as one device. Repeats that it augments would not be seen."
+        yield passed("the ranks' streams differ in content", note=note)
+
+
 def _judge_rows(trial: Trial) -> Iterator[Finding]:
     """Judge by what reached the model, where no loader shows whole epochs."""
     steps = [[step.rows for step in trial.at(index)] for index in range(trial.in_step)]
@@ -117,7 +137,7 @@ def _judge_rows(trial: Trial) -> Iterator[Finding]:
     elif len(steps) >= _FEWEST_STEPS and len(overlaps) == 1 and distinct and (count := overlaps.pop()):
         message = f"at every step, {count} samples go to more than one rank"
         yield Finding("fail", "samples-repeated", message, where, pattern="the ranks' slices overlap")
-    note = "No loader showed a whole epoch, so dropped samples would not be seen."
+    note = "No loader showed a whole epoch, so dropped samples would not be seen, nor repeats that each rank augments."
     yield passed(f"the ranks fed the model different samples in {trial.in_step} steps", note=note)
 
 
@@ -137,6 +157,8 @@ def judge_coverage(trial: Trial) -> Iterator[Finding]:
             yield Finding("fail", "samples-repeated", message, where, pattern=_SAME)
         elif field and (finding := _judge_epoch(trial, parts, field)):
             yield finding
+        elif field:
+            yield from _streamed_whole(trial, parts)
         judged += bool(field)
     if judged and any(epoch.complete for epoch in trial.alone.epochs):
         yield passed(f"the ranks' shards were compared with one device's epoch; epochs listed: {judged}")
