@@ -20,7 +20,7 @@ from kvproof.matrix.solo import Solo
 from kvproof.model.cell import Cell, WorldKey
 from kvproof.model.errors import UsageError
 from kvproof.model.record import Result
-from kvproof.model.scenario import Play, ScenarioFile
+from kvproof.model.scenario import Play, ScenarioFile, scenario_file_of
 from kvproof.model.storage import to_json
 
 _SIZES = {"devices": (1, 2, 3, 4), "workers": (2,)}  # where neither the flags nor the config say
@@ -80,10 +80,6 @@ class _Search:
     def _cell(self, kvstore: str, kind: str, play: Play | Stage, variant: str = "") -> Cell:
         return Cell(WorldKey(self._solo.prepared.target.name, kvstore, play.devices, play.workers), kind, (variant,))
 
-    def _found(self, result: Result, kvstore: str, play: Play) -> Found:
-        names = {"target": result.target, "kvstore": kvstore, "check": result.check, "variant": result.variant}
-        return Found(result, ScenarioFile(note=result.message, plays=(play,), **names))  # type: ignore[arg-type]
-
     def _named(self, result: Result, kvstore: str, play: Play) -> Result:
         """Name a result by the world that played it and by its cause, and apply the known failures."""
         cell = self._cell(kvstore, result.check, play, result.cause or "")
@@ -99,7 +95,7 @@ class _Search:
         if outcome == "pass":
             exploration.examples.setdefault(cell, result)
         elif outcome in ("known", "error"):
-            exploration.found.setdefault(_signature(result), self._found(result, kvstore, play))
+            exploration.found.setdefault(_signature(result), Found(result, scenario_file_of(result, play)))
 
     def batch(
         self, kvstore: str, kind: str, stages: Sequence[Stage], *, seed: int, stop: float, stop_shrinking: float
@@ -134,14 +130,14 @@ class _Search:
         finally:  # Ctrl-C too keeps the best so far
             if failures:
                 play, result = min(failures, key=lambda failure: len(to_json(failure[0])))
-                self._exploration.found[_signature(result)] = self._found(result, kvstore, play)
+                self._exploration.found[_signature(result)] = Found(result, scenario_file_of(result, play))
         if failures:
-            self._confirm(host, kvstore, play, result)
+            self._confirm(host, play, result)
 
-    def _confirm(self, host: Cell, kvstore: str, play: Play, first: Result) -> None:
+    def _confirm(self, host: Cell, play: Play, first: Result) -> None:
         again = self._runner.run_plays(host, [play], confirm=False)
         result = replace(first, plays=(*first.plays, again.cause or "pass"), flaky=again.verdict == "pass")
-        self._exploration.found[_signature(result)] = found = self._found(result, kvstore, play)
+        self._exploration.found[_signature(result)] = found = Found(result, scenario_file_of(result, play))
         self._tell(found)
 
 

@@ -17,7 +17,7 @@ from kvproof.model.cell import Cell, Target, WorldKey
 from kvproof.model.errors import CannotTell, Inconclusive
 from kvproof.model.offer import Description
 from kvproof.model.record import Result, result_of
-from kvproof.model.scenario import Play, ScenarioFile
+from kvproof.model.scenario import Play, ScenarioFile, scenario_file_of
 
 _MOST_HANGS = 3  # in a row in one world. Each costs two deadlines, so the rest of that world is not played.
 
@@ -53,10 +53,7 @@ class Runner:
         except Unobservable as reason:
             return replace(self._blank(cell), verdict="skip", cause="unsupported", message=str(reason)), None
         result = self.run_plays(cell, plays, confirm=confirm)
-        if result.verdict != "fail":
-            return result, None
-        names = {"target": world.target, "kvstore": world.kvstore, "check": cell.check, "variant": cell.variant}
-        return result, ScenarioFile(note=result.message, plays=tuple(plays), **names)  # type: ignore[arg-type]
+        return result, scenario_file_of(result, *plays) if result.verdict == "fail" else None
 
     def run_plays(self, cell: Cell, plays: Sequence[Play], *, confirm: bool = True) -> Result:
         """Judge these scenarios under a cell's name. With `confirm`, a failure is played again in a fresh world."""

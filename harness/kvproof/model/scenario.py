@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 
 from kvproof.model.cell import MAX_DEVICES, MAX_WORKERS
 from kvproof.model.operations import Count, Data, Index
-from kvproof.model.storage import read_document, to_json, write_atomically
+from kvproof.model.record import Result
+from kvproof.model.storage import read_document
 from kvproof.model.store_scenario import StoreScenario
 from kvproof.model.training_scenario import TrainingScenario
 
@@ -73,5 +74,12 @@ def load_scenario_file(path: Path) -> ScenarioFile:
     return read_document(path, ScenarioFile, what="scenario file", newest_format=FORMAT)
 
 
-def save_scenario_file(file: ScenarioFile, path: Path) -> None:
-    write_atomically(path, to_json(file) + "\n")
+def scenario_file_of(result: Result, *plays: Play) -> ScenarioFile:
+    return ScenarioFile(
+        target=result.target,
+        kvstore=result.kvstore,
+        check=result.check,
+        variant=result.variant,
+        note=result.message,
+        plays=plays,
+    )
