@@ -47,7 +47,7 @@ class Result(Struct, kw_only=True):
     check: str
     verdict: Verdict
     cause: str | None = None  # a short code; None for a pass
-    message: str = ""  # what went wrong, or why the cell was skipped
+    message: str = ""  # what went wrong, why the cell was skipped, or what a pass compared
     replay: str = ""  # the command that runs this cell again
     duration_s: _Seconds = 0.0
     variant: str = ""
@@ -62,6 +62,7 @@ class Result(Struct, kw_only=True):
     notice: str = ""  # the reason of a known failure, or advice such as dropping a stale entry
     output: str = ""  # the end of what the target printed
     evidence: str = ""  # a scenario file, as a path below the record's folder
+    compared: dict[str, int] = {}  # of a pass: how many values of each kind agreed. Release 1.0 did not record it.
 
 
 def result_of(cell: Cell, device_mode: DeviceMode, verdict: Verdict) -> Result:
@@ -124,6 +125,7 @@ class Run(Struct, kw_only=True):
     shard: Shard | None = None
     notes: list[str] = field(default_factory=list)  # what the run did not reach or could not judge
     selection: str = ""  # the options that narrowed the config's matrix, such as "--check 'counts.*'"
+    arguments: str = ""  # of a script, as a shell would take them. With others, it is another program.
     parts: "list[Run]" = field(default_factory=list)  # in a merged record, the runs that it joins
 
     def __post_init__(self) -> None:
