@@ -52,22 +52,46 @@ def by_name(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, A
     return {**dict(zip(inspect.signature(function).parameters, args)), **kwargs}
 
 
+class _PatchingLoader:
+    """Stands in for one module's loader, which other modules may share, until that module has run."""
+
+    def __init__(self, loader: Any, done: Callable[[Any], None]) -> None:
+        self._loader, self._done = loader, done
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        for owner, name in ((module, "__loader__"), (module.__spec__, "loader")):
+            if getattr(owner, name, None) is self:
+                setattr(owner, name, self._loader)
+        self._loader.exec_module(module)
+        self._done(module)
+
+
 class _ImportWatch(importlib.abc.MetaPathFinder):
+    """Stays until the module has run: libraries look for a module without importing it, and an import can fail."""
+
     def __init__(self, name: str, patch: Callable[[Any], None]) -> None:
         self._name, self._patch = name, patch
+        self._searching = False
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
-        if fullname != self._name:
+        if fullname != self._name or self._searching:
             return None
-        self._name = ""
-        spec = importlib.util.find_spec(fullname)
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            self._searching = False
         if spec is not None and spec.loader is not None:
-            wrap(spec.loader, "exec_module", self._execute)
+            spec.loader = _PatchingLoader(spec.loader, self._loaded)  # type: ignore[assignment]
         return spec
 
-    def _execute(self, original: Callable[[Any], None], module: Any) -> None:
-        original(module)
-        self._patch(module)
+    def _loaded(self, module: Any) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self._patch(sys.modules.get(self._name, module))  # a lazy module puts another in its place
 
 
 def after_import(name: str, patch: Callable[[Any], None]) -> None:

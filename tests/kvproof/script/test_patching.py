@@ -1,0 +1,54 @@
+"""The recorder's hooks reach their targets, whenever those are imported."""
+
+import importlib
+import importlib.util
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from kvproof.guest.recorder import patching
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path / "late.py"
+    for name in ("late", "neighbour"):
+        sys.modules.pop(name, None)
+
+
+def double(module):
+    patching.wrap(module, "answer", lambda original: 2 * original())
+
+
+@pytest.mark.parametrize("before", [None, importlib.import_module, importlib.util.find_spec])
+def test_a_module_is_patched_once_by_each_who_asks(library, before):
+    library.write_text("def answer(): return 1")
+    patching.after_import("late", double)
+    if before:
+        before("late")
+    patching.after_import("late", double)
+    module = importlib.import_module("late")
+    assert module.answer() == 4
+    assert type(module.__loader__) is type(module.__spec__.loader) is importlib.machinery.SourceFileLoader
+
+
+def test_a_module_is_patched_after_a_failed_import(library):
+    patching.after_import("late", double)
+    library.write_text("raise ImportError")
+    with pytest.raises(ImportError):
+        importlib.import_module("late")
+    library.write_text("def answer(): return 1")
+    assert importlib.import_module("late").answer() == 2
+
+
+def test_a_module_with_the_same_loader_is_left_alone(library, monkeypatch):
+    with zipfile.ZipFile(Path(library.parent, "both.zip"), "w") as archive:
+        for name in ("late", "neighbour"):
+            archive.writestr(f"{name}.py", "def answer(): return 1")
+    monkeypatch.syspath_prepend(library.parent / "both.zip")
+    patching.after_import("late", double)
+    assert [importlib.import_module(name).answer() for name in ("late", "neighbour")] == [2, 1]
