@@ -8,9 +8,12 @@ import argparse
 import importlib
 import io
 import os
+import signal
 import sys
+import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from kvproof.model.errors import KvproofError, UsageError
 
@@ -73,9 +76,21 @@ def _call(words: Sequence[str]) -> int:
     return int(module.main(arguments))
 
 
+@contextmanager
+def _signals_as_interrupts() -> Iterator[None]:
+    """Take a CI runner's SIGTERM and a closed terminal's SIGHUP as Ctrl-C, unless they are ignored, as under nohup."""
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    restore.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield
+
+
 def _status(words: Sequence[str]) -> int:
     try:
-        return _call(words)
+        with _signals_as_interrupts():
+            return _call(words)
     except KvproofError as error:
         from kvproof.report.text import printable
 

@@ -47,13 +47,10 @@ def main(arguments: argparse.Namespace) -> int:
     with replacing(out):
         solo = open_solo(config, request, announce=announce)
     exploration, interrupted = Exploration(), False
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         explore(solo, exploration, seconds=seconds, tell=lambda found: announce(f"Found {found.result.id}"))
     except KeyboardInterrupt:
         interrupted = True
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
     tally = sum(exploration.tallies.values(), Counter[str]())
     counts = ", ".join(f"{count} {outcome}" for outcome, count in tally.most_common())

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def main(arguments: argparse.Namespace) -> int:
     from kvproof.execution.machine import begin_run
     from kvproof.matrix.config import find_config
     from kvproof.matrix.controller import announce
@@ -45,12 +45,3 @@ def _run(arguments: argparse.Namespace) -> int:
     triage = publish(record, out, archive=None if interrupted else archive)
     terminal.print_summary(record, out, triage=triage)
     return 128 + signal.SIGINT if interrupted else exit_status(result.verdict for result in record.results)
-
-
-def main(arguments: argparse.Namespace) -> int:
-    # A CI runner ends a job that is out of time with SIGTERM: write what there is, as after Ctrl-C.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        return _run(arguments)
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import signal
 import sys
 from functools import partial
 from pathlib import Path
@@ -81,13 +80,9 @@ def main(arguments: argparse.Namespace) -> int:
     asked = request.Request(script=arguments.script, module=arguments.module, arguments=arguments.passed_on, **options)
     out = Path(arguments.out or DEFAULT_OUT)
     claim_folder(out, "--out")
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the scratch folder goes too
-    try:
-        retract(out)
-        with Interpreter(asked) as interpreter:
-            record = study(asked, interpreter, announce=lambda doing: print(f"kvproof: {doing}", file=sys.stderr))
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    retract(out)
+    with Interpreter(asked) as interpreter:
+        record = study(asked, interpreter, announce=lambda doing: print(f"kvproof: {doing}", file=sys.stderr))
     triage = publish(record, out, archive=Path(arguments.archive) if arguments.archive else None)
     console = Console(file=sys.stdout, soft_wrap=True, highlight=False, markup=False, emoji=False)
     if triage:

@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import shutil
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +12,8 @@ import msgspec
 from kvproof import guest
 from kvproof.execution.environments import isolated_variables
 from kvproof.execution.processes import Process, describe_exit, tail
+from kvproof.execution.removal import remove_tree
+from kvproof.execution.scratch import scratch_folder
 from kvproof.execution.switchboard import Switchboard
 from kvproof.guest.channel import Channel, Record
 from kvproof.model.cell import Target
@@ -32,7 +32,8 @@ class Host:
     def __init__(self, target: Target, *, gpus: Sequence[str] | None = None) -> None:
         self.target = target
         self._board = Switchboard(target.address)
-        self.folder = Path(tempfile.mkdtemp(prefix="kvproof-"))
+        self._cleanup = contextlib.ExitStack()
+        self.folder = self._cleanup.enter_context(scratch_folder())
         visible = {} if gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
         self._variables = isolated_variables() | _ONE_THREAD | target.variables | visible
         self._spec = {
@@ -55,7 +56,7 @@ class Host:
             process.end()
         self._end_zygote()
         self._board.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._cleanup.close()
 
     def describe(self) -> Description:
         """Ask the target what it offers. Raises `CannotTell` if its interpreter or driver is broken."""
@@ -102,7 +103,7 @@ class Host:
                 else:
                     self._end_zygote()
         self._board.close_inbox(number)
-        shutil.rmtree(self.folder / f"world-{number}", ignore_errors=True)
+        remove_tree(self.folder / f"world-{number}")
         self._log(number).unlink(missing_ok=True)
 
     def next_message(self, number: int, timeout_s: float) -> Any:

@@ -1,10 +1,11 @@
 """Runs one command, and ends it with all its descendants as soon as a pipe from the owner closes.
 
-    python -I -S keeper.py LIFELINE_FD COMMAND...
+    python -I -S keeper.py LIFELINE_FD[,HELD_FD...] COMMAND...
 
 The pipe closes however the owner ends, `kill -9` included. The keeper is a process of its own because a child that
 is stopped, or stuck holding the GIL, cannot end itself. On Linux it adopts orphans, so a descendant that left its
-process group is found too. It exits with the command's status, or 128 + the signal that ended it.
+process group is found too. It exits with the command's status, or 128 + the signal that ended it. Until then it holds
+the other descriptors open, which keeps the owner's scratch folders from being swept too early.
 """
 
 import contextlib
@@ -49,14 +50,15 @@ def _wait(child: int, lifeline: int, wakeups: int) -> int:
                 return code if code >= 0 else 128 - code
 
 
-def main(lifeline: int, command: list[str]) -> int:
+def main(lifeline: int, held: list[int], command: list[str]) -> int:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    os.set_inheritable(lifeline, False)
+    for descriptor in (lifeline, *held):
+        os.set_inheritable(descriptor, False)
     wakeups, notify = os.pipe()
     os.set_blocking(notify, False)
     signal.set_wakeup_fd(notify, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, lambda *_: None)
     try:
         child = os.posix_spawnp(command[0], command, os.environ, setpgroup=0, setsigdef=[signal.SIGPIPE])
@@ -70,4 +72,5 @@ def main(lifeline: int, command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    os._exit(main(int(sys.argv[1]), sys.argv[2:]))
+    descriptors = [int(word) for word in sys.argv[1].split(",")]
+    os._exit(main(descriptors[0], descriptors[1:], sys.argv[2:]))

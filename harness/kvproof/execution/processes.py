@@ -5,10 +5,11 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
+
+from kvproof.execution.scratch import lifelines, scratch_folder
 
 _KEEPER = Path(__file__).with_name("keeper.py")
 _END_TIMEOUT_S = 30
@@ -32,15 +33,16 @@ class Process:
         lifeline, held = os.pipe()
         self._lifeline = os.fdopen(held, "wb")
         try:
-            with log.open("ab") as output:
+            with log.open("ab") as output, lifelines() as of_folders:
+                passed = [lifeline, *of_folders]
                 self._keeper = subprocess.Popen(
-                    [sys.executable, "-I", "-S", _KEEPER, str(lifeline), *command],
+                    [sys.executable, "-I", "-S", _KEEPER, ",".join(map(str, passed)), *command],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
                     env=env,
                     cwd=cwd,
-                    pass_fds=[lifeline],
+                    pass_fds=passed,
                     start_new_session=True,  # a signal to our process group must not take the keeper with it
                 )
         finally:
@@ -68,8 +70,8 @@ def run(
     command: Sequence[str | Path], *, timeout_s: float, env: Mapping[str, str] | None = None, cwd: Path | None = None
 ) -> tuple[int | None, str]:
     """Run a command to its end. Return its status, None if it ran out of time, and the last MiB of its output."""
-    with tempfile.TemporaryDirectory(prefix="kvproof-") as folder:
-        with Process(command, log=Path(folder, "output"), env=env, cwd=cwd) as process:
+    with scratch_folder() as folder:
+        with Process(command, log=folder / "output", env=env, cwd=cwd) as process:
             status = process.wait(timeout_s)
         return status, tail(process.log, max_bytes=1 << 20)
 

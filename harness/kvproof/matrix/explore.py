@@ -1,7 +1,6 @@
 """Searches a target for failures with generated scenarios, and shrinks those that it finds."""
 
 import itertools
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 
 from kvproof.checks.check import Stage
 from kvproof.checks.generation import kinds_of, plays
+from kvproof.execution.scratch import scratch_folder
 from kvproof.guest.recipes import mix
 from kvproof.matrix.known import apply_known
 from kvproof.matrix.runner import Runner
@@ -160,7 +160,7 @@ def explore(solo: Solo, exploration: Exploration, *, seconds: float, tell: Calla
     """
     turns, stop = _turns(solo), time.monotonic() + seconds
     target, description = solo.prepared.target, solo.prepared.description
-    with tempfile.TemporaryDirectory(prefix="kvproof-") as scratch, Runner(target, description, seed=0) as runner:
+    with scratch_folder() as scratch, Runner(target, description, seed=0) as runner:
         set_hypothesis_home_dir(scratch)  # or it would keep its caches in the user's folder
         search = _Search(solo, runner, exploration, tell)
         for number, (kvstore, kind, stages) in enumerate(turns):

@@ -5,13 +5,13 @@ import json
 import os
 import re
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from kvproof.execution import processes
+from kvproof.execution.scratch import scratch_folder
 from kvproof.model.errors import CannotTell
 
 TARGET = "notebooks"
@@ -63,12 +63,12 @@ def validate(notebook: Path, *, devices: int, gpus: Sequence[str], deadline_s: f
     """Run a notebook, and return the fields of its result. Raises `CannotTell` if nbval could not judge it."""
     if missing := [name for name in ("nbval", "ipykernel") if importlib.util.find_spec(name) is None]:
         raise CannotTell(f"notebooks need {' and '.join(missing)}: pip install 'kvproof[notebooks]'")
-    with tempfile.TemporaryDirectory(prefix="kvproof-") as folder:
-        findings = Path(folder, "findings.json")
+    with scratch_folder() as folder:
+        findings = folder / "findings.json"
         # The kernel's files go in our folder, where they are removed even if it is killed.
-        variables = _variables(devices, gpus) | {"IPYTHONDIR": folder, "TMPDIR": folder}
+        variables = _variables(devices, gpus) | {"IPYTHONDIR": str(folder), "TMPDIR": str(folder)}
         command = [sys.executable, "-P", "-m", "kvproof.matrix.nbval_process", str(notebook), str(findings)]
-        status, output = processes.run(command, timeout_s=deadline_s, env=variables, cwd=Path(folder))
+        status, output = processes.run(command, timeout_s=deadline_s, env=variables, cwd=folder)
         found: dict[str, Any] = json.loads(findings.read_text()) if findings.exists() else {}
     if "verdict" in found:
         return found

@@ -6,18 +6,17 @@ A fault is caught by a check that guards an invariant which it breaks, in a cell
 - and passes without the fault.
 """
 
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import groupby
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from kvproof.checks.catalogue import CHECKS, cells_of
+from kvproof.execution.scratch import scratch_folder
 from kvproof.guest.faults import FIRED_VARIABLE, Fault
 from kvproof.matrix.request import replay_end, replay_start
 from kvproof.matrix.runner import Runner
@@ -60,7 +59,7 @@ class Plot:
     """
 
     def __init__(self, solo: Solo, resources: ExitStack, deadline_s: float) -> None:
-        folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="kvproof-")))
+        folder = resources.enter_context(scratch_folder())
         self._file, self._mark, prepared = folder / "fault.py", folder / "fired", solo.prepared
         variables = prepared.target.variables | {FIRED_VARIABLE: str(self._mark)}
         target = replace(prepared.target, fault=str(self._file), variables=variables, deadline_s=deadline_s)

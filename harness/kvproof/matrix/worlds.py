@@ -1,11 +1,11 @@
 """Keeps a target's worlds alive between scenarios, for as long as they can be trusted."""
 
 import itertools
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from kvproof.execution.host import Host
+from kvproof.execution.removal import remove_tree
 from kvproof.execution.world import World
 from kvproof.guest.contract import Unobservable
 from kvproof.model import store_scenario, training_scenario
@@ -56,7 +56,7 @@ class Worlds:
             self.close()  # other ranks may be in the middle of the scenario
             raise
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_tree(folder)
         return histories
 
     def _discard(self, size: _Size) -> None:

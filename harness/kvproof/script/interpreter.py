@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from kvproof.execution.processes import Process, describe_exit, tail
+from kvproof.execution.scratch import scratch_folder
 from kvproof.model.errors import CannotTell
 from kvproof.model.storage import write_atomically
 from kvproof.script.request import Request
@@ -34,7 +34,7 @@ class Interpreter:
     def __init__(self, request: Request) -> None:
         self._python, self._requests = request.python, 0
         self._cleanup = ExitStack()
-        self.scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kvproof-"))).resolve()
+        self.scratch = self._cleanup.enter_context(scratch_folder())
         if request.module:
             root, file = Path.cwd(), Path(*request.script.split(".")).with_suffix(".py")
         else:
