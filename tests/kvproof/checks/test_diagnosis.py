@@ -3,7 +3,13 @@
 import numpy as np
 import pytest
 
+from kvproof.checks.judges import judge
 from kvproof.checks.judges.compare import factor, mismatch, read_pattern, world_sizes
+from kvproof.model import training_scenario as ops
+from kvproof.model.history import History, Place
+from kvproof.model.offer import Offer
+from kvproof.model.operations import Optimizer, Recipe
+from kvproof.model.scenario import Play
 from kvproof.oracle.ball import Ball
 from kvproof.oracle.due import Due
 
@@ -85,3 +91,34 @@ def test_a_failure_names_the_first_step_key_and_replica_and_plots_the_steps(unde
     assert result.where == "step 2, weights of 'first', replica 0"
     first, *later = zip(result.series.seen, result.series.due, strict=True)
     assert first[0] == first[1] and len(later) >= 2 and all(seen != due for seen, due in later)
+
+
+def _plotted(operations, weights):
+    """Judge one weight whose distance from 8 halves at each step, given its value by operation and step."""
+    weight = ops.Parameter("w", Recipe((1,)), targets=(8, 8))
+    scenario = ops.TrainingScenario((weight,), Optimizer("sgd", {"learning_rate": 0.5}), operations)
+    seen = {Place(*at, 0, "weights"): [{"w": np.float32([value])}] for at, value in weights.items()}
+    finding = judge([Play(1, 1, scenario)], [History(seen)], Offer())
+    return finding.where.partition(",")[0], finding.series.steps, finding.series.seen
+
+
+BATCH = ops.Batch((0,))
+TWO_STEPS = ops.Train((((BATCH,),),) * 2)
+
+
+def test_a_plot_numbers_its_steps_as_the_finding_does_where_some_were_not_observed():
+    operations = (ops.RunOut(((BATCH,) * 3,)), TWO_STEPS)
+    assert _plotted(operations, {(0, 0): 7, (1, 0): 1, (1, 1): 2}) == ("step 4", [3, 4, 5], [7, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "plot"),
+    [
+        ((7, 7.5), (1, 2), ("step 3", [1, 2, 3, 4], [4, 6, 1, 2])),
+        ((7, 1), (7, 7.5), ("step 4", [1, 2, 3, 4], [4, 6, 7, 1])),
+    ],
+)
+def test_a_plot_of_a_run_that_goes_back_to_a_checkpoint_has_each_step_once(before, after, plot):
+    operations = (TWO_STEPS, ops.Save("a"), TWO_STEPS, ops.Restart("a"), TWO_STEPS)
+    places = [(operation, step) for operation in (0, 2, 4) for step in (0, 1)]
+    assert _plotted(operations, dict(zip(places, (4, 6, *before, *after), strict=True))) == plot

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from kvproof.checks.judges.compare import factor, lost_precision, mismatch, not_finite, world_sizes, wrong_tail
 from kvproof.checks.judges.finding import CutShort
 from kvproof.checks.judges.guesses import Guess, Scene, guesses, without
-from kvproof.checks.judges.timeline import Moment, moments
+from kvproof.checks.judges.timeline import Moment, Point, moments, series_through
 from kvproof.guest import recipes
 from kvproof.model import training_scenario as ops
 from kvproof.model.errors import CannotTell
@@ -146,16 +146,13 @@ class Suspect:
         return self._circumstance(parameter) or lost_precision(seen - base, due.mid - base)
 
     def series(self, element: int) -> Series | None:
-        series = Series(f"{self.quantity} of {self.name!r}, element {element}, replica {self.replica}", [], [], [])
-        try:
-            for moment in moments(self.plays, self.histories, self.offer, Twist()):
-                if moment.play == self.moment.play and self.quantity in moment.quantities:
-                    seen, due = self._seen_and_due(moment)
-                    if seen is not None and due is not None and seen.shape == due.mid.shape:
-                        value = float(seen.flat[element])
-                        series.steps.append(len(series.steps) + 1)
-                        series.seen.append(value if math.isfinite(value) else None)
-                        series.due.append(float(due.mid.flat[element]))
-        except (CutShort, CannotTell):
-            pass  # the plot ends where the evidence does
-        return series if len(series.steps) > 1 else None
+        def point(moment: Moment) -> Point | None:
+            seen, due = self._seen_and_due(moment)
+            if seen is None or due is None or seen.shape != due.mid.shape:
+                return None
+            step = moment.updates[self.replica // moment.devices].number
+            return step, float(seen.flat[element]), float(due.mid.flat[element])
+
+        label = f"{self.quantity} of {self.name!r}, element {element}, replica {self.replica}"
+        walk = moments(self.plays, self.histories, self.offer, Twist())
+        return series_through(self.moment, walk, self.quantity, label, point)

@@ -1,15 +1,17 @@
 """Walks a cell's training plays beside the oracle, giving each moment at which something is due."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
 from kvproof.checks.judges import data
-from kvproof.checks.judges.finding import evidence
+from kvproof.checks.judges.finding import CutShort, evidence
 from kvproof.model import training_scenario as ops
+from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Offer
+from kvproof.model.record import Series
 from kvproof.model.scenario import Play
 from kvproof.oracle.ball import Ball
 from kvproof.oracle.training import Checkpoints, Model, Twist, Update
@@ -75,3 +77,29 @@ def moments(plays: Sequence[Play], histories: Sequence[History], offer: Offer, t
             for step, updates in enumerate(_steps(model, operation, windows)):
                 if not isinstance(operation, ops.Fit) or operation.judged == "updates":
                     yield Moment(number, index, step, scenario, history, ranks, devices, updates, quantities)
+
+
+Point = tuple[int, float | None, float]  # a step's number, then the actual and the expected value
+
+
+def series_through(
+    wrong: Moment, walk: Iterator[Moment], quantity: str, label: str, point: Callable[[Moment], Point | None]
+) -> Series | None:
+    """Return the observed steps of the run that led through `wrong`, under the numbers that findings give them.
+
+    A restart takes step numbers again. The steps that it undid before `wrong` are left out, and one after `wrong`
+    ends the series.
+    """
+    points: list[Point] = []
+    try:
+        for moment in walk:
+            if moment.play != wrong.play or quantity not in moment.quantities or (new := point(moment)) is None:
+                continue
+            if moment.key > wrong.key and points and new[0] <= points[-1][0]:
+                break
+            points = [*(each for each in points if each[0] < new[0]), new]
+    except (CutShort, CannotTell):
+        pass  # the series ends where the evidence does
+    if len(points) < 2:
+        return None
+    return Series(label, [each[0] for each in points], [each[1] for each in points], [each[2] for each in points])

@@ -9,13 +9,12 @@ from kvproof.checks.judges import data
 from kvproof.checks.judges.compare import factor, lost_precision, mismatch, require_power, show, world_sizes
 from kvproof.checks.judges.diagnosis import Suspect
 from kvproof.checks.judges.finding import Finding, evidence, must_be_refused
-from kvproof.checks.judges.timeline import Moment, moments
+from kvproof.checks.judges.timeline import Moment, Point, moments, series_through
 from kvproof.model import training_scenario as ops
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Offer
 from kvproof.model.operations import Die
-from kvproof.model.record import Series
 from kvproof.model.scenario import Play
 from kvproof.oracle.ball import Ball
 from kvproof.oracle.training import Twist
@@ -79,13 +78,12 @@ class _Judge:
             f"step {update.number}, counter {name!r}, replica {replica}",
             divmod(replica, moment.devices),
         )
-        series = Series(f"counter {name!r} on replica {replica}", [], [], [])
-        for other in moments(self._plays, self._histories, self._offer, Twist()) if not moment.history.mishaps else ():
-            seen = other.history.observations.get(Place(other.operation, other.step, rank, "counts"))
-            if other.play == moment.play and seen:
-                series.steps.append(len(series.steps) + 1)
-                series.seen.append(seen[device].get(name))
-                series.due.append(other.updates[-1].count)
+
+        def point(other: Moment) -> Point:
+            return other.updates[-1].number, other.seen("counts", rank)[device].get(name), other.updates[-1].count
+
+        walk = moments(self._plays, self._histories, self._offer, Twist())
+        series = series_through(moment, walk, "counts", f"counter {name!r} on replica {replica}", point)
         message = f"{where} stands at {count} updates, and {update.count} are due"
         pattern = factor(count, update.count, self._sizes(moment))
         yield Finding("update-count", message, where, str(count), str(update.count), pattern, series)
