@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from kvref import cluster
+from kvref.cluster.keeper import ENDING_SIGNALS
 from kvref.cluster.launch import launch
 from kvref.cluster.wire import PEERS_MAX
 from kvref.errors import KVRefError
@@ -20,8 +21,18 @@ def _count(text: str) -> int:
     return int(text)
 
 
+class _Version(argparse.Action):
+    """Looks the version up only when asked, which would slow every server's start."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        metadata = importlib.import_module("importlib.metadata")
+        print("kvref", metadata.version("kvproof"))  # the distribution that holds kvref
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvref", description="Start distributed kvref jobs.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
     start = commands.add_parser("launch", help="run a script as each worker of a job on this machine")
     start.add_argument("-n", "--workers", type=_count, default=2, help="number of workers (default 2)")
@@ -56,7 +67,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif not os.path.exists(options.script):
             parser.error(f"there is no script {options.script!r}")
         else:
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            for number in ENDING_SIGNALS:
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    signal.signal(number, lambda number, _: sys.exit(128 + number))
             command = [options.script, *options.arguments]
             return launch(command, workers=options.workers, servers=options.servers, imports=options.imports)
     except (KVRefError, ImportError) as error:

@@ -13,6 +13,7 @@ import zmq
 import zmq.utils.garbage
 from zmq.utils import z85
 
+from kvref.cluster import forks
 from kvref.cluster.pipes import Pipes
 from kvref.cluster.wire import MESSAGE_MAX_BYTES
 from kvref.errors import ClusterError
@@ -140,7 +141,8 @@ def connect(context: Context, address: str, *, secret: str | None, liveness_time
         socket.curve_serverkey = _key_pair(secret, b"kvref server ")[0]
         socket.curve_publickey, socket.curve_secretkey = _key_pair(secret, b"kvref client ")
     monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | REFUSALS)
-    socket.connect(f"tcp://{resolve(host)}:{port}")
+    forks.connecting[socket] = place = resolve(host), int(port)
+    socket.connect("tcp://{}:{}".format(*place))
     return socket, monitor
 
 
@@ -171,6 +173,7 @@ class Listener:
                 f"cannot listen on {host}:{port}: {error}. See KVREF_HOST and KVREF_RENDEZVOUS."
             ) from error
         self.address = self.socket.get_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+        forks.listening[self.socket] = {(resolve(host), int(self.address.rpartition(":")[2]))}
 
     def wait(self, timeout_s: float, pipes: Iterable[Pipes] = ()) -> list[Source]:
         """Return those of `pipes`, `monitor` and `socket` that can be read. Newcomers are admitted or refused here."""

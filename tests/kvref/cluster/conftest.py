@@ -80,16 +80,22 @@ def fork():
 
 
 class Job:
-    """Servers that are running, and a way to add the workers."""
+    """Servers that are running, and a way to add the workers. With `hosted`, those run the servers, as under Slurm."""
 
-    def __init__(self, fork, folder, *, workers=2, servers=1, serve=lambda rank: kvref.cluster.serve(), **settings):
+    def __init__(
+        self, fork, folder, *, workers=2, servers=1, serve=lambda rank: kvref.cluster.serve(), hosted=False, **settings
+    ):
         self.folder, self._fork, self._workers = folder, fork, workers
         self.variables = {"KVREF_RENDEZVOUS": folder, "KVREF_NUM_WORKERS": workers, "KVREF_NUM_SERVERS": servers}
         self.variables |= {f"KVREF_{name.upper()}": value for name, value in settings.items()}
-        self.servers = [self._start("server", rank, serve) for rank in range(servers)]
+        if hosted:
+            self.variables["SLURM_STEP_NUM_TASKS"] = self.variables.pop("KVREF_NUM_WORKERS")
+            self.variables["SLURM_STEP_NUM_NODES"] = 1
+        self.servers = [self._start("server", rank, serve) for rank in range(0 if hosted else servers)]
 
     def _start(self, role, rank, work, **more):
-        return self._fork(lambda: work(rank), self.variables | {"KVREF_ROLE": role, "KVREF_RANK": rank} | more)
+        place = {"KVREF_ROLE": role, "KVREF_RANK": rank, "SLURM_PROCID": rank}
+        return self._fork(lambda: work(rank), self.variables | place | more)
 
     def worker(self, rank, work, **variables):
         return self._start("worker", rank, work, **variables)

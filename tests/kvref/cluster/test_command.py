@@ -1,5 +1,6 @@
 """The `kvref` command."""
 
+import importlib.metadata
 import os
 import select
 import signal
@@ -82,6 +83,12 @@ def test_a_wrong_command_is_refused(capsys, arguments, complaint):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert complaint in capsys.readouterr().err
+
+
+def test_the_version_is_the_distributions(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"kvref {importlib.metadata.version('kvproof')}\n"
 
 
 def test_serve_outside_a_job_says_what_to_set(capsys):
