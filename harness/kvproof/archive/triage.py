@@ -3,23 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
-from kvproof.archive.circumstances import Change, Circumstances, changes, circumstances
+from kvproof.archive.circumstances import Change, Circumstances, Options, changes, circumstances, unlike_options
 from kvproof.archive.store import Archive, lineage, order
 from kvproof.model.record import Result, Run, RunRecord
 from kvproof.model.storage import to_json
 
-Kind = Literal["new failure", "gone", "flaky", "still failing", "still gone", "fixed"]
-KINDS: tuple[Kind, ...] = ("new failure", "gone", "flaky", "still failing", "still gone", "fixed")
+Kind = Literal["new failure", "gone", "flaky", "still failing", "still gone", "passing with other options", "fixed"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 
 # Pass, fail, pass is a bug and its fix. One more turn within the window makes the cell flaky.
 FLAKY_TURNS = 3
 FLAKY_WINDOW_RUNS = 10
 STILL_GONE_RUNS = 7
 _FORGET_AFTER_RUNS = 60
+_REALISM = {"simulated": 0, "gpu-shared": 1, "gpu": 2}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Move:
     detail: str = ""
     since: Run | None = None  # where the failure or the absence began, if before this run
     last_pass: Run | None = None
+    missing: bool = False  # this run has no result for it
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,13 @@ class Triage:
 
     @property
     def regressions(self) -> int:
-        return sum(move.regression for move in self.moves)
+        """A first run has none, whatever fails in it."""
+        return sum(move.regression for move in self.moves) if self.previous else 0
+
+    @property
+    def lost(self) -> int:
+        """How many cells are gone, since this run or an earlier one."""
+        return sum(move.kind in ("gone", "still gone") for move in self.moves)
 
     def of_kind(self, kind: Kind) -> list[Move]:
         return [move for move in self.moves if move.kind == kind]
@@ -54,6 +62,8 @@ class _Cell:
     latest: Result
     seen_in: int  # the number of the last run that had a result for it
     judged: Result | None = None  # its latest result that was neither a skip nor an error
+    judged_with: Options = field(default_factory=dict)
+    latest_with: Options = field(default_factory=dict)
     last_pass: Run | None = None
     # Where each open trouble began, by verdict, cause and planted fault. A night without a verdict closes none.
     troubles: dict[tuple[str, str | None, str | None], Run] = field(default_factory=dict)
@@ -69,18 +79,18 @@ class Tracker:
         self._cells: dict[str, _Cell] = {}
         self._number = 0
         self._previous: Run | None = None
-        self._circumstances: Circumstances = {}
+        self._circumstances = Circumstances()
 
     def add(self, record: RunRecord) -> Triage:
         """Take in the next run, and return its triage."""
         self._number += 1
-        moves = list(self._moves(record))
         now = circumstances(record)
+        moves = list(self._moves(record, now.options))
         triage = Triage(self._previous, moves, changes(self._circumstances, now) if self._previous else [])
         self._previous, self._circumstances = record.run, now
         return triage
 
-    def _moves(self, record: RunRecord) -> Iterator[Move]:
+    def _moves(self, record: RunRecord, options: dict[str, Options]) -> Iterator[Move]:
         run, number = record.run, self._number
         for result in record.results:
             if (cell := self._cells.get(result.id)) is None:
@@ -91,26 +101,30 @@ class Tracker:
                 move = self._lose(cell, result, run, f"judged before, and now skipped: {result.message}")
             else:
                 follow = self._fail if result.verdict in ("fail", "error") else self._pass
-                move, cell.lost = follow(cell, result, run), None
-            cell.latest, cell.seen_in = result, number
+                move, cell.lost = follow(cell, result, run, options[result.target]), None
+            cell.latest, cell.latest_with, cell.seen_in = result, options[result.target], number
             if move:
                 yield move
         for name, cell in [item for item in self._cells.items() if item[1].seen_in != number]:
             if cell.judged is None or number - cell.seen_in > _FORGET_AFTER_RUNS:
                 del self._cells[name]
             elif move := self._lose(cell, cell.judged, run, "judged before, and now without a result"):
-                yield move
+                yield replace(move, missing=True)
 
-    def _turns_often(self, cell: _Cell, run: Run, *, good: bool) -> bool:
-        """Note the cell's outcome, and say whether it has just turned once too often. A planted fault is no turn."""
+    def _turns_often(self, cell: _Cell, run: Run, options: Options, *, good: bool) -> bool:
+        """Note the cell's outcome, and say whether it has just turned once too often.
+
+        A planted fault is no turn, and nor is a script that was run in another way. Another seed is.
+        """
         if run.fault:
             return False
         turned, cell.good = cell.good not in (None, good), good
+        turned = turned and all(c.what in ("seed", "planted fault") for c in unlike_options(cell.judged_with, options))
         if turned:
             cell.turns = (*(turn for turn in cell.turns if turn > self._number - FLAKY_WINDOW_RUNS), self._number)
         return turned and len(cell.turns) >= FLAKY_TURNS
 
-    def _fail(self, cell: _Cell, result: Result, run: Run) -> Move:
+    def _fail(self, cell: _Cell, result: Result, run: Run, options: Options) -> Move:
         # A failure under a planted fault must not make the same failure look old when it turns up for real.
         real, own = (result.verdict, result.cause, None), (result.verdict, result.cause, run.fault)
         since = cell.troubles.get(real) or cell.troubles.get(own)
@@ -124,17 +138,17 @@ class Tracker:
             move = replace(move, detail=f"was {before.verdict} ({before.cause})")
         if result.verdict == "error":
             return move
-        cell.judged = result
-        turns_often = self._turns_often(cell, run, good=False)
+        turns_often = self._turns_often(cell, run, options, good=False)
+        cell.judged, cell.judged_with = result, options
         if result.flaky:
             return replace(move, kind="flaky", detail="failed, then passed in a fresh world")
         return replace(move, kind="flaky", detail="failed, and keeps changing between runs") if turns_often else move
 
-    def _pass(self, cell: _Cell, result: Result, run: Run) -> Move | None:
+    def _pass(self, cell: _Cell, result: Result, run: Run, options: Options) -> Move | None:
         """Handle each verdict that fails no run: pass, warn and known."""
-        before, troubles, last_pass = cell.judged, cell.troubles, cell.last_pass
-        cell.judged = result
-        turns_often = self._turns_often(cell, run, good=result.verdict != "known")
+        before, before_with, troubles, last_pass = cell.judged, cell.judged_with, cell.troubles, cell.last_pass
+        turns_often = self._turns_often(cell, run, options, good=result.verdict != "known")
+        cell.judged, cell.judged_with = result, options
         if troubles:
             cell.troubles = {}
         if result.verdict == "known":
@@ -145,9 +159,9 @@ class Tracker:
         if before is not None and before.verdict in ("fail", "known"):
             if before.flaky or turns_often:
                 return Move("flaky", result, detail="passed, which does not show that it is fixed")
-            return Move("fixed", result, detail=f"was {before.verdict} ({before.cause})")
+            return _recovery(before, before_with, result, options)
         if cell.latest.verdict == "error":
-            return Move("fixed", result, detail=f"was error ({cell.latest.cause})")
+            return _recovery(cell.latest, cell.latest_with, result, options)
         return None
 
     def _lose(self, cell: _Cell, result: Result, run: Run, how: str) -> Move | None:
@@ -159,6 +173,18 @@ class Tracker:
             return Move("gone", result, True, how)
         number, since = cell.lost
         return Move("still gone", result, False, how, since) if self._number - number < STILL_GONE_RUNS else None
+
+
+def _recovery(before: Result, before_with: Options, result: Result, options: Options) -> Move:
+    """Name a cell that no longer fails. It is fixed only if it was asked the same as when it failed."""
+    unlike = unlike_options(before_with, options)
+    if _REALISM[result.device_mode] < _REALISM[before.device_mode]:
+        unlike.append(Change("machine", "device mode", before.device_mode, result.device_mode))
+    parts = [f"was {before.verdict} ({before.cause})" + (", and now warns" if result.verdict == "warn" else "")]
+    parts += [f"{change.what}: {change.before} -> {change.after}" for change in unlike]
+    # Taking a planted fault out is the fix of what it broke.
+    same = all(change.what == "planted fault" and not options.get(change.what) for change in unlike)
+    return Move("fixed" if same else "passing with other options", result, detail="; ".join(parts))
 
 
 def _is_special(run: Run) -> bool:

@@ -103,6 +103,7 @@ class Environment(Struct, kw_only=True):
     gpus: list[str] = field(default_factory=list)  # one model name for each card
     gpu_driver: str = ""
     targets: dict[str, TargetEnvironment] = field(default_factory=dict)
+    uncommitted: str | None = None  # a digest of the changes since `commit`: empty if none, None if not known
 
 
 class Shard(Struct, frozen=True):

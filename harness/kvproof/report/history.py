@@ -105,7 +105,7 @@ class History:
                 plot.Line("pass", count("pass"), plot.GREEN),
                 plot.Line("judged", count("pass", "fail", "known", "warn"), plot.BLUE, dashed=True),
             ],
-            "Duration": [plot.Line("seconds", [round(night.run.duration_s, 1) for night in nights], plot.BLUE)],
+            "Duration": [plot.Line("seconds", [round(summary.running_s(n.run), 1) for n in nights], plot.BLUE)],
         }
         first, last = (f"{night.run.started_at:%Y-%m-%d}" for night in (nights[0], nights[-1]))
         times = [night.run.started_at.timestamp() for night in nights]

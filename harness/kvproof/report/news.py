@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvproof.archive.triage import KINDS, Kind, Move, Triage
 from kvproof.model.record import Result, Run
-from kvproof.report.summary import finding_key, reach, smallest_first
+from kvproof.report.summary import commits, finding_key, reach, smallest_first
 from kvproof.report.text import counted, minute
 
 
@@ -18,6 +18,7 @@ class Item:
     cause: str  # of the failure, if these cells fail now
     story: str
     results: list[Result]
+    missing: bool  # this run has no result for them
 
     @property
     def reach(self) -> str:
@@ -26,7 +27,7 @@ class Item:
 
 def stamp(run: Run) -> str:
     """Name a run for a reader: when it started, its id, its commit and its planted fault."""
-    commit = f", commit {run.environment.commit[:12]}" if run.environment.commit else ""
+    commit = f", commit {commits(run)}" if commits(run) else ""
     fault = f", with the fault {run.fault}" if run.fault else ""
     return f"{minute(run.started_at)} (run {run.id}{commit}{fault})"
 
@@ -43,6 +44,19 @@ def gist(triage: Triage) -> str:
     return ", ".join(counts(triage).values()) or "no cell changed"
 
 
+def sameness(previous: Run, run: Run) -> str:
+    """Say what is known to be as it was, where no change was found."""
+    machines = [part.environment for whole in (previous, run) for part in whole.parts or [whole]]
+    same = "The options, the machine and the packages' versions are as they were."
+    if not all(machine.commit for machine in machines):
+        return f"{same} No commit was recorded, so the code may have changed."
+    if any(machine.uncommitted is None for machine in machines):
+        return f"{same} So is the commit, but uncommitted changes were not recorded."
+    if any(machine.uncommitted for machine in machines):
+        return f"{same} So are the commit and the uncommitted changes."
+    return f"{same} So is the commit, with no uncommitted changes."
+
+
 def _story(move: Move) -> str:
     parts = [move.detail]
     if move.since:
@@ -53,16 +67,20 @@ def _story(move: Move) -> str:
     return "; ".join(filter(None, parts))
 
 
+def _cells(*moves: Move) -> list[Result]:
+    return smallest_first(move.result for move in moves)
+
+
 def items(triage: Triage) -> list[Item]:
     """Gather the moves: new failures first, and within a kind the largest item first."""
     groups: dict[tuple[object, ...], list[Move]] = defaultdict(list)
     for move in triage.moves:
-        result, failing = move.result, move.kind not in ("gone", "still gone", "fixed")
+        result, failing = move.result, move.kind in ("new failure", "flaky", "still failing")
         cause = f"{result.verdict}: {result.cause or 'unspecified'}" if failing and result.verdict != "pass" else ""
         story = move.kind, move.regression, move.detail, id(move.since), id(move.last_pass)
         groups[cause, cause and finding_key(result), story].append(move)
     found = [
-        Item(moves[0].kind, moves[0].regression, str(key[0]), _story(moves[0]), smallest_first(m.result for m in moves))
-        for key, moves in groups.items()
+        Item(first.kind, first.regression, str(key[0]), _story(first), _cells(first, *rest), first.missing)
+        for key, (first, *rest) in groups.items()
     ]
     return sorted(found, key=lambda item: (KINDS.index(item.kind), -len(item.results)))

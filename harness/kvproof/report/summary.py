@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kvproof.archive.triage import Triage
-from kvproof.model.record import WORST_FIRST, Result, RunRecord, Verdict, exit_status
+from kvproof.model.record import WORST_FIRST, Result, Run, RunRecord, Verdict, exit_status
 from kvproof.report.text import counted
 
 Key = TypeVar("Key", bound=Hashable)
@@ -72,7 +72,7 @@ def headline(record: RunRecord, triage: Triage | None) -> Headline:
         return Headline("error", f"{counts['error']:,} of {cells} could not be judged", tally)
     if status:
         return Headline("error", "no cell was judged", tally)
-    if triage and (gone := len(triage.of_kind("gone"))):
+    if triage and (gone := triage.lost):
         return Headline(
             "warn", f"nothing failed, but {counted(gone, 'cell')} {'is' if gone == 1 else 'are'} gone", tally
         )
@@ -83,6 +83,29 @@ def headline(record: RunRecord, triage: Triage | None) -> Headline:
     if "known" in counts:
         return Headline("pass", f"nothing failed apart from {counted(counts['known'], 'known failure')}", tally)
     return Headline("pass", f"{counted(counts['pass'], 'cell')} passed, and none failed", tally)
+
+
+def seeds(run: Run) -> list[int]:
+    """Return the seed of a run, or those of the runs that it joins."""
+    return sorted({part.seed for part in run.parts or [run]})
+
+
+def commits(run: Run) -> str:
+    """Name the commit of a run, or those of the runs that it joins. Empty if none was recorded."""
+    machines = (part.environment for part in run.parts or [run])
+    names = (m.commit[:12] + (" with uncommitted changes" if m.uncommitted else "") for m in machines if m.commit)
+    return _some(list(dict.fromkeys(names)))
+
+
+def running_s(run: Run) -> float:
+    """Return for how long a run, or any of the runs that it joins, was running. The gaps between them do not count."""
+    total = busy_until = 0.0
+    parts = sorted(run.parts or [run], key=lambda part: part.started_at)
+    for part in parts:
+        start = (part.started_at - parts[0].started_at).total_seconds()
+        total += max(0.0, start + part.duration_s - max(start, busy_until))
+        busy_until = max(busy_until, start + part.duration_s)
+    return total
 
 
 def caveats(record: RunRecord) -> list[str]:

@@ -66,9 +66,12 @@ def print_summary(record: RunRecord, out: Path, *, triage: Triage | None = None)
 
 def print_triage(triage: Triage, *, most_cells: int | None) -> None:
     """Print a triage, naming at most `most_cells` cells of each item."""
-    outcome = counted(triage.regressions, "regression") if triage.regressions else "No regression"
-    verdict = Text(outcome, _STYLES["fail" if triage.regressions else "pass"])
-    _print([*_triage_lines(triage, most_items=None, most_cells=most_cells), Text(), verdict])
+    lines = list(_triage_lines(triage, most_items=None, most_cells=most_cells))
+    if triage.regressions:
+        lines += [Text(), Text(counted(triage.regressions, "regression"), _STYLES["fail"])]
+    elif triage.previous:
+        lines += [Text(), Text("No regression", _STYLES["warn" if triage.lost else "pass"])]
+    _print(lines)
 
 
 def _print(lines: Iterable[Text]) -> None:
@@ -98,7 +101,7 @@ def _summary_lines(record: RunRecord, out: Path, triage: Triage | None) -> Itera
     if len(notes) > _MOST_NOTES:
         yield Text(f"{counted(len(notes) - _MOST_NOTES, 'more note')} in the report")
     top = summary.headline(record, triage)
-    took = f" in {duration(record.run.duration_s)}" if record.run.duration_s else ""
+    took = f" in {duration(seconds)}" if (seconds := summary.running_s(record.run)) else ""
     yield Text.assemble((top.verdict.upper(), f"bold {_STYLES[top.verdict]}"), f": {top.sentence} ({top.tally}){took}")
     yield Text(f"Report: {one_line(str(out / 'index.html'), 4096)}")
 

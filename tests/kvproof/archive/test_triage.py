@@ -1,5 +1,6 @@
 import pytest
 
+from kvproof.archive.circumstances import Change
 from kvproof.archive.triage import STILL_GONE_RUNS, Tracker, compare
 from kvproof.model.record import Environment, TargetEnvironment
 
@@ -131,3 +132,80 @@ def test_changes_of_options_machine_and_code_are_told_apart(result_of, record_of
         ("code", "reference: cupy", "14.0", "14.1"),
     ]
     assert triage.regressions == 0
+
+
+@pytest.mark.parametrize("nights", ["FS", "FE", "F-", "FSS", "FES", "FE-", "KS", "KE", "ES"])
+def test_a_failure_that_is_no_longer_judged_is_not_fixed(last_move, nights):
+    move = last_move(nights)
+    assert move is None or move.kind in ("gone", "still gone", "new failure")
+
+
+@pytest.mark.parametrize(
+    ("nights", "special", "words"),
+    [
+        ("FP", {1: {"arguments": "--hook buggy"}}, "arguments: --hook buggy -> none"),
+        ("EP", {2: {"arguments": "--small"}}, "arguments: none -> --small"),
+        ("KP", {2: {"seed": 7}}, "seed: 0 -> 7"),
+        ("FSP", {2: {"seed": 7}, 3: {"seed": 7}}, "seed: 0 -> 7"),
+        ("FP", {2: {"fault": "a"}}, "planted fault: none -> a"),
+        ("FPFP", {1: {"arguments": "a"}, 3: {"arguments": "a"}}, "arguments: a -> none"),
+    ],
+)
+def test_a_pass_with_other_options_than_the_failure_had_is_no_fix(last_move, nights, special, words):
+    move = last_move(nights, special)
+    assert (move.kind, move.regression) == ("passing with other options", False)
+    assert words in move.detail
+
+
+def test_a_narrower_selection_does_not_put_a_fix_in_doubt(last_move):
+    assert last_move("FP", {2: {"selection": "--check 'a.*'"}}).kind == "fixed"
+
+
+def test_a_failure_on_gpus_is_not_fixed_by_a_pass_on_simulated_devices(result_of, record_of):
+    (move,) = compare(record_of([result_of("a.b", "fail", device_mode="gpu")]), record_of([result_of("a.b")])).moves
+    assert move.kind == "passing with other options"
+    assert "device mode: gpu -> simulated" in move.detail
+
+
+@pytest.mark.parametrize(
+    ("now", "arguments", "changed"),
+    [
+        ("--steps 20 -- --hook 'a b'", "--hook 'a b'", []),
+        ("--steps 20 -- --hook c", "--hook c", [("t.py: arguments", "--hook 'a b'", "--hook c")]),
+        ("--steps 2 -- --hook 'a b'", "", [("t.py: command", "t.py --steps 20", "t.py --steps 2")]),
+    ],
+)
+def test_a_script_s_options_are_read_from_its_command_too(result_of, record_of, now, arguments, changed):
+    def night(verdict, options, **run):
+        replay = f"kvproof script t.py --devices 2 {options}"
+        return record_of([result_of("a.b", verdict, target="t.py", kvstore="script", replay=replay)], **run)
+
+    triage = compare(night("fail", "--steps 20 -- --hook 'a b'"), night("pass", now, arguments=arguments))
+    assert [(change.what, change.before, change.after) for change in triage.changes] == changed
+    assert triage.moves[0].kind == ("passing with other options" if changed else "fixed")
+
+
+def test_one_script_s_arguments_do_not_put_another_s_fix_in_doubt(result_of, record_of):
+    def night(verdict, arguments):
+        parts = [
+            record_of([], arguments=own, environment=Environment(targets={name: TargetEnvironment()})).run
+            for name, own in (("a.py", arguments), ("b.py", "--same"))
+        ]
+        return record_of([result_of("a.b", verdict, target=name) for name in ("a.py", "b.py")], parts=parts)
+
+    triage = compare(night("fail", "--old"), night("pass", "--new"))
+    assert [move.kind for move in triage.moves] == ["passing with other options", "fixed"]
+
+
+def test_a_first_run_has_no_regression(result_of, record_of):
+    assert Tracker().add(record_of([result_of("a.b", "fail")])).regressions == 0
+
+
+@pytest.mark.parametrize(("devices", "started", "now"), [([1], True, "1 (simulated)"), ([], False, "none")])
+def test_fewer_devices_or_a_broken_import_are_no_change_of_machine(result_of, record_of, devices, started, now):
+    working = Environment(targets={"reference": TargetEnvironment(packages={"numpy": "2.0"})})
+    before = record_of([result_of("a.b", devices=count) for count in (1, 2)], environment=working)
+    results = [result_of("a.b", devices=count) for count in devices] or [result_of("setup.target", "error")]
+    after = record_of(results, environment=working if started else Environment())
+    assert compare(before, after).changes == [Change("coverage", "reference: devices", "1, 2 (simulated)", now)]
+    assert [change.side for change in compare(after, before).changes] == ["coverage"]

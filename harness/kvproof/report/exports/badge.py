@@ -20,8 +20,8 @@ def _content(record: RunRecord, triage: Triage | None) -> tuple[str, str, str]:
     words = [f"{counts[shown]} {shown}" if shown in counts else top.sentence]
     if "known" in counts:
         words.append(f"{counts['known']} known")
-    if triage and (gone := len(triage.of_kind("gone"))):
-        words.append(f"{gone} gone")
+    if triage and triage.lost:
+        words.append(f"{triage.lost} gone")
     if record.run.fault:
         words.append("planted fault")
     if record.run.selection or record.run.shard:

@@ -5,6 +5,7 @@ from collections import Counter
 
 from kvproof.archive.triage import Triage
 from kvproof.model.record import Result, RunRecord
+from kvproof.report import summary
 from kvproof.report.exports.junit import describe
 from kvproof.report.text import clipped, one_line, printable
 
@@ -38,7 +39,7 @@ def _test(result: Result, move: str | None) -> dict[str, object]:
         "parameters": world,
         "extra": {key: printable(value) for key, value in extra.items() if value},
     }
-    if result.verdict != "pass":
+    if result.verdict != "pass" or result.message:
         test["message"] = clipped(result.message, 1000)
     if result.verdict not in ("pass", "skip"):
         test["trace"] = describe(result, 4000)
@@ -49,6 +50,7 @@ def render(record: RunRecord, triage: Triage | None) -> str:
     run = record.run
     moves = {move.result.id: move.kind for move in triage.moves} if triage else {}
     statuses = Counter(_STATUSES[result.verdict] for result in record.results)
+    seeds = summary.seeds(run)
     start_ms = round(run.started_at.timestamp() * 1000)
     environment = {"reportName": run.name, "buildId": run.id, "commit": run.environment.commit}
     results = {
@@ -57,10 +59,14 @@ def render(record: RunRecord, triage: Triage | None) -> str:
             "tests": len(record.results),
             **{status: statuses[status] for status in ("passed", "failed", "skipped", "pending", "other")},
             "start": start_ms,
-            "stop": start_ms + round(run.duration_s * 1000),
+            "stop": start_ms + round(summary.running_s(run) * 1000),
         },
         "tests": [_test(result, moves.get(result.id)) for result in record.results],
         "environment": {key: one_line(value) for key, value in environment.items() if value},
-        "extra": {"seed": run.seed, "fault": one_line(run.fault or ""), "selection": one_line(run.selection)},
+        "extra": {
+            **({"seeds": seeds} if seeds[1:] else {"seed": seeds[0]}),
+            "fault": one_line(run.fault or ""),
+            "selection": one_line(run.selection),
+        },
     }
     return json.dumps({"reportFormat": "CTRF", "specVersion": "0.0.0", "results": results}) + "\n"

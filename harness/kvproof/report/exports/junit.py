@@ -59,7 +59,8 @@ def render(record: RunRecord) -> str:
         suite = SubElement(root, "testsuite", _totals(results), name=one_line(target))
         suite.set("timestamp", f"{run.started_at:%Y-%m-%dT%H:%M:%S}")
         modes = ", ".join(sorted({result.device_mode for result in results}))
-        known = {"run": run.id, "seed": str(run.seed), "commit": run.environment.commit, "device_mode": modes}
+        seed = ", ".join(map(str, summary.seeds(run)))
+        known = {"run": run.id, "seed": seed, "commit": run.environment.commit, "device_mode": modes}
         properties = SubElement(suite, "properties")
         for key, value in {**known, "fault": run.fault, "selection": run.selection}.items():
             if value:
