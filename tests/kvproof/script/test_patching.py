@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import types
 import zipfile
 from pathlib import Path
 
@@ -52,3 +53,20 @@ def test_a_module_with_the_same_loader_is_left_alone(library, monkeypatch):
     monkeypatch.syspath_prepend(library.parent / "both.zip")
     patching.after_import("late", double)
     assert [importlib.import_module(name).answer() for name in ("late", "neighbour")] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("needed_by", "expected"),
+    [(None, [("library.Model.gone", None)]), (("data.order",), [("library.Model.gone", ("data.order",))]), ((), [])],
+)
+@pytest.mark.parametrize("content", [{}, {"Model": type("Model", (), {})}])
+def test_a_hook_that_finds_no_target_is_reported_unless_it_is_optional(monkeypatch, content, needed_by, expected):
+    monkeypatch.setattr(patching, "gaps", patching.Gaps())
+    module = types.ModuleType("library")
+    vars(module).update(content)
+    reported = []
+    patching.wrap(module, "Model.gone", print, needed_by=needed_by)
+    patching.gaps.report_to(lambda *gap: reported.append(gap))
+    assert reported == expected
+    patching.wrap(module, "Model.gone", print, needed_by=needed_by)  # as after a later import
+    assert reported == 2 * expected

@@ -12,17 +12,52 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 
-def wrap(owner: Any, name: str, around: Callable[..., Any], *also: Any) -> None:
-    """Make `owner.name(...)` call `around(original, ...)`. `also` lists other owners of the same function."""
+class Gaps:
+    """The hooks that found no target, each with the checks that need it, or None if all do."""
+
+    def __init__(self) -> None:
+        self.found: list[tuple[str, tuple[str, ...] | None]] = []
+        self._report: Callable[[str, tuple[str, ...] | None], None] = lambda *_: None
+
+    def add(self, hook: str, checks: tuple[str, ...] | None) -> None:
+        self.found.append((hook, checks))
+        self._report(hook, checks)
+
+    def report_to(self, report: Callable[[str, tuple[str, ...] | None], None]) -> None:
+        """Pass on those found so far, and each that a later import shows."""
+        self._report = report
+        for gap in self.found:
+            report(*gap)
+
+
+gaps = Gaps()
+
+
+def wrap(
+    owner: Any, path: str, around: Callable[..., Any], *also: Any, needed_by: tuple[str, ...] | None = None
+) -> None:
+    """Make `owner.path(...)` call `around(original, ...)`. `also` lists other owners of the same function.
+
+    The hook is required, unless `needed_by` lists the only checks that cannot do without it. That is none of them
+    for a public function that a release may lack, since no script can call it then.
+    """
+    hook = f"{getattr(owner, '__name__', type(owner).__name__)}.{path}"
+    *outer, name = path.split(".")
+    for part in outer:
+        owner = getattr(owner, part, None)
     original = getattr(owner, name, None)
     if original is None:
+        if needed_by != ():
+            gaps.add(hook, needed_by)
         return
 
     @functools.wraps(original, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    for holder in (owner, *also):
+    takes_no_instance = isinstance(inspect.getattr_static(owner, name, None), (classmethod, staticmethod))
+    setattr(owner, name, staticmethod(wrapper) if takes_no_instance and isinstance(owner, type) else wrapper)
+    for holder in also:
         if getattr(holder, name, None) is original:
             setattr(holder, name, wrapper)
 
