@@ -1,5 +1,6 @@
 """Runs the trials that a request needs, and turns what the judges say into a run record."""
 
+import shlex
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -112,6 +113,7 @@ def _side_effects(request: Request, runs: int) -> str:
 def study(request: Request, interpreter: Interpreter, *, announce: Callable[[str], None] = lambda _: None) -> RunRecord:
     """Raises `CannotTell` if the interpreter cannot run the recorder."""
     run = begin_run(name=f"script {request.name}", seed=request.seed)
+    run.arguments = shlex.join(request.arguments)
     results: list[Result] = []
     notes: dict[str, list[int]] = {}
     stage = Stage(request, interpreter)

@@ -104,6 +104,7 @@ def test_a_module_is_checked_and_the_users_files_are_left_alone(project, python,
     assert (known["verdict"], known["cause"], known["notice"]) == ("known", "summed-loss", "tuned that way")
     assert "package/fit.py:" in known["where"]
     assert known["replay"].endswith("-- --epochs 2")
+    assert json.loads(Path("../out/results.json").read_text())["run"]["arguments"] == "--epochs 2"
     assert "summed-loss" in Path("../out/index.html").read_text()
 
 
