@@ -67,7 +67,9 @@ def _call(words: Sequence[str]) -> int:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
     try:
-        arguments, unknown = parser.parse_known_args(words)
+        arguments, unknown = parser.parse_known_args(
+            words[:-1] if words[-1:] == ["--"] and words.count("--") == 1 else words
+        )
         if unknown:
             advice = ". The script's own arguments go after --" * (arguments.command == "script")
             commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(unknown)}{advice}")

@@ -20,6 +20,7 @@ _READERS: dict[str, values.Reader] = {
     "seed": partial(values.whole_number, most=request.MAX_SEED),
     "cpu": values.switch,
     "allow_writes": values.switch,
+    "allow_unprotected": values.switch,
     "deadline_s": values.seconds,
 }
 
@@ -35,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cpu", action="store_const", const=True, help="run a script written for cuda and nccl on the CPU")
     add("--seed", metavar="N", help="the seed of whatever the script leaves unseeded (default: 0)")
     add("--allow-writes", action="store_const", const=True, help="let the script write its files for real")
+    summary = "run even where the kernel cannot hold the script's writes back"
+    add("--allow-unprotected", action="store_const", const=True, help=summary)
     summary = f"the longest that the script may go without a step (default: {request.DEFAULT_DEADLINE_S:g})"
     add("--deadline", dest="deadline_s", metavar="SECONDS", help=summary)
     add_config_flag(add)
@@ -85,7 +88,8 @@ def main(arguments: argparse.Namespace) -> int:
         record = study(asked, interpreter, announce=lambda doing: print(f"kvproof: {doing}", file=sys.stderr))
     triage = publish(record, out, archive=Path(arguments.archive) if arguments.archive else None)
     console = Console(file=sys.stdout, soft_wrap=True, highlight=False, markup=False, emoji=False)
+    console.print(*describe(record), sep="\n")
     if triage:
         terminal.print_triage(triage, most_cells=0)
-    console.print(*describe(record), f"Report: {out / 'index.html'}", sep="\n")
+    console.print(f"Report: {out / 'index.html'}")
     return exit_status(result.verdict for result in record.results)

@@ -23,13 +23,15 @@ def check(
     seed: int = 0,
     cpu: bool = False,
     allow_writes: bool = False,
+    allow_unprotected: bool = False,
     deadline_s: float = DEFAULT_DEADLINE_S,
     intended: Mapping[str, str] | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> RunRecord:
     """Do what `kvproof script` does, and return the run record. It reads no config, and writes reports only to `out`.
 
-    Raises `UsageError` for a wrong argument, and `CannotTell` if the interpreter has no working torch.
+    Raises `UsageError` for a wrong argument or a machine that cannot hold writes back, and `CannotTell` if the
+    interpreter has no working torch.
     """
     from kvproof.report import publish, retract
     from kvproof.script.interpreter import Interpreter
@@ -45,6 +47,7 @@ def check(
         seed=seed,
         cpu=cpu,
         allow_writes=allow_writes,
+        allow_unprotected=allow_unprotected,
         deadline_s=deadline_s,
         intended=intended or {},
     )

@@ -3,15 +3,18 @@
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
+
 from kvproof.execution.processes import Process, describe_exit, tail
 from kvproof.execution.scratch import scratch_folder
-from kvproof.model.errors import CannotTell
+from kvproof.model.errors import CannotTell, UsageError
 from kvproof.model.storage import write_atomically
+from kvproof.script.protection import Protection
 from kvproof.script.request import Request
 
 _SERVER = Path(__file__).parents[1] / "guest" / "recorder" / "server.py"
@@ -28,13 +31,37 @@ _TRACKERS_OFF = {
 }
 
 
+def _places(request: Request) -> list[str]:
+    """Return the paths that the script is likely to write to or near."""
+    named = [os.path.expanduser(word.rpartition("=")[2]) for word in request.arguments]
+    paths = [word for word in named if os.sep in word or os.path.exists(word)]
+    return [os.getcwd(), os.path.expanduser("~"), *paths]
+
+
+def _wanted_protection(request: Request) -> str:
+    if request.allow_writes:
+        return "off"
+    return "if-possible" if request.allow_unprotected else "required"
+
+
 class Interpreter:
-    """It leaves no process and no file behind."""
+    """It leaves no process and no file behind. Raises `UsageError` if the script's writes cannot be held back."""
 
     def __init__(self, request: Request) -> None:
         self._python, self._requests = request.python, 0
-        self._cleanup = ExitStack()
-        self.scratch = self._cleanup.enter_context(scratch_folder())
+        with ExitStack() as cleanup:
+            private = cleanup.enter_context(scratch_folder())
+            self.scratch = private / "shared"  # the one folder that kvproof and the script's processes see alike
+            self.scratch.mkdir()
+            self._server = cleanup.enter_context(self._start(request, private))
+            told = self.scratch / "protection.json"
+            self._wait_until(told.exists, "start")
+            self.protection = msgspec.json.decode(told.read_bytes(), type=Protection)
+            if self.protection.kind == "none":
+                raise UsageError(self.protection.refusal())
+            self._cleanup = cleanup.pop_all()
+
+    def _start(self, request: Request, private: Path) -> Process:
         if request.module:
             root, file = Path.cwd(), Path(*request.script.split(".")).with_suffix(".py")
         else:
@@ -43,8 +70,8 @@ class Interpreter:
         variables["TORCH_COMPILE_DISABLE"] = "1"  # compiled code would hide its operators from the recorder
         if request.cpu:
             variables["CUDA_VISIBLE_DEVICES"] = ""
-        command: list[str | Path] = [request.python, _SERVER, self.scratch, file, root]
-        self._server = self._cleanup.enter_context(Process(command, log=self.scratch / "server.log", env=variables))
+        command: list[str | Path] = [request.python, _SERVER, private, file, root, _wanted_protection(request)]
+        return Process([*command, root, *_places(request)], log=self.scratch / "server.log", env=variables)
 
     def __enter__(self) -> Self:
         return self
@@ -57,10 +84,13 @@ class Interpreter:
         file = self.scratch / f"request.{self._requests}.json"
         write_atomically(file, json.dumps(plans))
         self._requests += 1
+        self._wait_until(lambda: not file.exists(), "import the script's libraries")
+
+    def _wait_until(self, is_done: Callable[[], bool], task: str) -> None:
         deadline = time.monotonic() + _START_DEADLINE_S
-        while file.exists():
+        while not is_done():
             if time.monotonic() > deadline:
-                raise CannotTell(f"{self._python} did not import the script's libraries in {_START_DEADLINE_S:g} s")
+                raise CannotTell(f"{self._python} did not {task} in {_START_DEADLINE_S:g} s")
             self.pause()
 
     def pause(self) -> None:

@@ -61,6 +61,7 @@ class Request(Struct, kw_only=True):
     seed: int = 0
     cpu: bool = False
     allow_writes: bool = False
+    allow_unprotected: bool = False
     deadline_s: float = DEFAULT_DEADLINE_S
     intended: Mapping[str, str] = {}  # cause -> reason
 
@@ -89,4 +90,5 @@ class Request(Struct, kw_only=True):
         words += ["--seed", str(self.seed)] * bool(self.seed)
         words += ["--deadline", f"{self.deadline_s:g}"] * (self.deadline_s != DEFAULT_DEADLINE_S)
         words += ["--cpu"] * self.cpu + ["--allow-writes"] * self.allow_writes
+        words += ["--allow-unprotected"] * self.allow_unprotected
         return shlex.join([*words, *(["--", *self.arguments] if self.arguments else [])])

@@ -45,13 +45,12 @@ class Stage:
         )
 
     def _plan(self, name: str, role: str, **fields: Any) -> dict[str, Any]:
-        request, files = self._request, self._folder / f"files-{'ranks' if role == 'rank' else name}"
+        request = self._request
         return {
             "name": name,
             "role": role,
             "folder": str(self._folder),
             "log": str(self._folder / f"{name}.log"),
-            "files": "" if request.allow_writes else str(files),
             "script": request.script if request.module else os.path.abspath(request.script),
             "module": request.script if request.module else "",
             "arguments": request.arguments,

@@ -101,15 +101,6 @@ def _notes(findings: dict[str, list[Finding]]) -> Iterator[str]:
             yield from dict.fromkeys(finding.note for finding in found if finding.note)
 
 
-def _side_effects(request: Request, runs: int) -> str:
-    if request.allow_writes:
-        return f"The script ran {runs} times, and wrote its files for real."
-    return (
-        f"The script ran {runs} times. Files that it wrote through Python, torch.save or safetensors were discarded; "
-        "writes by compiled code or subprocesses, and whatever it sent over the network, were not held back."
-    )
-
-
 def study(request: Request, interpreter: Interpreter, *, announce: Callable[[str], None] = lambda _: None) -> RunRecord:
     """Raises `CannotTell` if the interpreter cannot run the recorder."""
     run = begin_run(name=f"script {request.name}", seed=request.seed)
@@ -134,7 +125,7 @@ def study(request: Request, interpreter: Interpreter, *, announce: Callable[[str
         run.notes.append(note if everywhere else f"On {' and '.join(map(str, counts))} devices: {note}")
     unused = request.intended.keys() - {result.cause for result in results}
     run.notes += [f"Listed as intended, but not found: {', '.join(sorted(unused))}."] * bool(unused)
-    run.notes += [_side_effects(request, stage.runs), _BLIND_SPOT]
+    run.notes += [interpreter.protection.note(stage.runs), _BLIND_SPOT]
     on_gpu = any(result.device_mode != "simulated" for result in results)
     run.environment.targets[request.name] = TargetEnvironment(
         driver="script", python=alone.python, gpus=int(on_gpu), packages=alone.packages

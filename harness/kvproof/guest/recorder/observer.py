@@ -22,7 +22,6 @@ class Plan:
     role: str  # "alone", "rank" or "replay"
     folder: str
     log: str
-    files: str  # where the script's writes go; empty to let them through
     script: str
     module: str
     arguments: list[str]

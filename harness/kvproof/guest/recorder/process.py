@@ -9,7 +9,6 @@ import os
 import platform
 import runpy
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -19,7 +18,6 @@ import torch
 
 from . import cuda, sites
 from .draws import Operators
-from .files import Overlay
 from .forward import Forward
 from .groups import Groups
 from .launchers import Launchers
@@ -72,14 +70,12 @@ def _beat(observer: Observer, main: int) -> None:
 
 
 def _set_variables(plan: Plan) -> None:
-    """Give the process what torchrun would, and a place of its own for temporary files and trackers."""
-    temporary = os.path.join(plan.folder, "tmp-" + ("ranks" if plan.role == "rank" else plan.name))
-    os.makedirs(temporary, exist_ok=True)
+    """Give the process what torchrun would, and a place of its own for MLflow's files."""
+    runs = os.path.join(plan.folder, "mlruns-" + ("ranks" if plan.role == "rank" else plan.name))
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(plan.rank)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(plan.world)))
-    os.environ.update(GROUP_RANK="0", GROUP_WORLD_SIZE="1", TORCHELASTIC_RUN_ID="kvproof", TMPDIR=temporary)
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500", MLFLOW_TRACKING_URI=f"file://{temporary}/mlruns")
-    tempfile.tempdir = None
+    os.environ.update(GROUP_RANK="0", GROUP_WORLD_SIZE="1", TORCHELASTIC_RUN_ID="kvproof")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500", MLFLOW_TRACKING_URI=f"file://{runs}")
     if plan.cpu or not torch.cuda.is_available():
         os.environ["ACCELERATE_USE_CPU"] = "true"
     else:
@@ -114,8 +110,6 @@ def run(request: dict[str, Any]) -> None:
     Launchers(observer)
     # Compiling is switched off, and choosing the default backend would still import it for seconds.
     wrap(torch, "compile", lambda original, model=None, **_: original(model, backend="eager"))
-    if plan.files:
-        Overlay(plan.files, scratch=os.path.dirname(plan.folder))
     threading.Thread(target=_beat, args=(observer, threading.get_ident()), daemon=True).start()
     packages = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
     observer.channel.send("start", python=platform.python_version(), packages=packages)

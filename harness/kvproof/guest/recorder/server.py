@@ -1,7 +1,9 @@
-"""Imports torch once, and forks a process for each role that is asked for: `python server.py FOLDER FILE ROOT`.
+"""Imports torch once, and forks a process for each role that is asked for.
 
-FILE is the script, and ROOT the folder from which it imports its own modules.
-Requests arrive as FOLDER/request.N.json. Each one first ends the processes of the one before.
+    python server.py SCRATCH FILE ROOT PROTECTION [PLACE ...]
+
+FILE is the script, and ROOT the folder from which it imports its own modules. The rest is for `sandbox.start`.
+Requests arrive as SCRATCH/shared/request.N.json. Each one first ends the processes of the one before.
 """
 
 from __future__ import annotations
@@ -57,7 +59,12 @@ def _import_leading_libraries(script: Path, root: Path, visited: set[Path]) -> b
     return True
 
 
-def _fork(plan: dict[str, Any], process: Any) -> int:
+def _group(plan: dict[str, Any]) -> str:
+    """Name the processes that see each other's files."""
+    return "ranks" if plan["role"] == "rank" else str(plan["name"])
+
+
+def _fork(plan: dict[str, Any], process: Any, sandbox: Any) -> int:
     child = os.fork()
     if child:
         with contextlib.suppress(OSError):
@@ -68,6 +75,7 @@ def _fork(plan: dict[str, Any], process: Any) -> int:
         with open(plan["log"], "ab") as log:
             os.dup2(log.fileno(), sys.stdout.fileno())
             os.dup2(log.fileno(), sys.stderr.fileno())
+        sandbox.enter(_group(plan))
         process.run(plan)
     except BaseException:
         traceback.print_exc()
@@ -75,7 +83,7 @@ def _fork(plan: dict[str, Any], process: Any) -> int:
         os._exit(1)
 
 
-def _serve(folder: Path, process: Any, channel: Any) -> None:
+def _serve(folder: Path, process: Any, channel: Any, sandbox: Any) -> None:
     children: dict[int, dict[str, Any]] = {}
     for number in itertools.count():
         request = folder / f"request.{number}.json"
@@ -91,23 +99,30 @@ def _serve(folder: Path, process: Any, channel: Any) -> None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child, signal.SIGKILL)
             os.waitpid(child, 0)
-        children = {_fork(plan, process): plan for plan in json.loads(request.read_text())}
+        plans = json.loads(request.read_text())
+        sandbox.prepare(map(_group, plans))
+        children = {_fork(plan, process, sandbox): plan for plan in plans}
         request.unlink()
 
 
 def main() -> None:
+    scratch, file, root, protection, *places = sys.argv[1:]
+    sys.dont_write_bytecode = True
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
     package = sys.modules["kvproof_recorder"] = types.ModuleType("kvproof_recorder")
     package.__path__ = [str(here)]
+    sandbox = importlib.import_module("kvproof_recorder.sandbox").start(Path(scratch), places, protection)
+    if sandbox is None:
+        signal.pause()  # kvproof reads why, and ends this process
     process = importlib.import_module("kvproof_recorder.process")
     with contextlib.suppress(Exception):  # every optimizer imports it
         importlib.import_module("torch._dynamo")
     with contextlib.suppress(Exception):  # the script meets the same error, and shows it in its own place
-        _import_leading_libraries(Path(sys.argv[2]), Path(sys.argv[3]), set())
+        _import_leading_libraries(Path(file), Path(root), set())
     gc.freeze()
     sys.stdout.flush()
-    _serve(Path(sys.argv[1]), process, importlib.import_module("kvproof_recorder.channel"))
+    _serve(Path(scratch, "shared"), process, importlib.import_module("kvproof_recorder.channel"), sandbox)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,73 @@
+"""The sandbox by itself, on each kind of machine. What a program sees is compared with a run for real."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+CALLS, WRITERS = HERE / "python_calls.py", HERE / "other_writers.py"
+FILES = {CALLS: runpy.run_path(str(CALLS))["FILES"], WRITERS: runpy.run_path(str(WRITERS))["files"]()}
+OVERLAID = ["root", "root,volume", "no-admin", "user", "user,volume"]
+LANDLOCKED = ["root,container", "user,container"]
+
+
+def furnished(home, program):
+    home.fill(FILES[program] | {home.temporary / "staged": "staged"})
+    return home
+
+
+def for_real(home, program):
+    before = furnished(home, program).state()
+    done = home.run(sys.executable, program)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert home.state() != before
+    return done.stdout
+
+
+def inside(home, *programs, wanted="required", **variables):
+    """Return the protection, and the programs' output and errors. No file may have changed, and none be left."""
+    before, temporary = home.state(), list(home.temporary.iterdir())
+    done = home.run(sys.executable, HERE / "inside.py", wanted, *programs, **variables)
+    assert home.state() == before
+    assert list(home.temporary.iterdir()) == temporary
+    assert done.stdout, done.stderr
+    told, _, output = done.stdout.partition("\n")
+    return json.loads(told), output, done.stderr
+
+
+@pytest.mark.parametrize("traits", OVERLAID)
+@pytest.mark.parametrize("program", FILES, ids=lambda path: path.stem)
+def test_over_an_overlay_each_run_sees_its_own_writes_as_if_they_were_real(home_on, traits, program):
+    home = furnished(home_on(traits), program)
+    told, output, errors = inside(home, program, program, HF_HOME=str(home.folder))
+    assert (told["kind"], errors) == ("overlay", "")
+    assert output == 2 * for_real(home_on(traits), program)
+
+
+@pytest.mark.parametrize("traits", LANDLOCKED)
+def test_under_landlock_pythons_own_calls_work_as_if_they_were_real(home_on, traits):
+    told, output, errors = inside(furnished(home_on(traits), CALLS), CALLS, CALLS)
+    assert (told["kind"], errors) == ("landlock", "")
+    assert "Operation not permitted" in told["problems"]["overlay"]
+    assert output == 2 * for_real(home_on(traits), CALLS)
+
+
+@pytest.mark.parametrize("traits", LANDLOCKED)
+def test_landlock_refuses_what_is_not_redirected(home_on, traits):
+    home = furnished(home_on(traits), WRITERS)
+    told, output, errors = inside(home, WRITERS, XDG_CACHE_HOME=str(home.folder))
+    assert told["kind"] == "landlock"
+    assert "Permission denied" in errors and "Traceback" not in errors
+    assert "shell/deleted b'precious'" in output and "\nmapped b'AAAcious'" in output
+
+
+def test_with_neither_nothing_runs_unless_the_risk_is_accepted(home_on):
+    home = furnished(home_on("user,container,old-kernel"), CALLS)
+    told, output, _ = inside(home, CALLS)
+    assert (told["kind"], list(told["problems"]), output) == ("none", ["overlay", "landlock"], "")
+    told, output, errors = inside(home, CALLS, wanted="if-possible")
+    assert (told["kind"], errors) == ("redirection", "")
+    assert output == for_real(home_on("user"), CALLS)
