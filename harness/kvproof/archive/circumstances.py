@@ -104,6 +104,13 @@ def _options(runs: list[Run], sample: Result) -> Options:
     return {what: value for (_, what), value in _joined(facts).items()}
 
 
+def script_arguments(record: RunRecord) -> dict[str, str]:
+    """Return the arguments of each script that was given some, by its target's name."""
+    samples = {result.target: result for result in record.results if is_script(result)}
+    options = {name: _options(record.run.parts or [record.run], sample) for name, sample in samples.items()}
+    return {name: own["arguments"] for name, own in options.items() if "arguments" in own}
+
+
 def circumstances(record: RunRecord) -> Circumstances:
     runs = record.run.parts or [record.run]
     general = _joined(fact for run in runs for fact in _general(run))

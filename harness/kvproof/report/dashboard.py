@@ -13,11 +13,12 @@ from kvproof.archive.evidence import copy_evidence, present_evidence
 from kvproof.archive.store import ENTRY_NAME, Archive, Entry
 from kvproof.archive.triage import Tracker, Triage
 from kvproof.model.errors import UsageError
-from kvproof.model.record import WORST_FIRST
+from kvproof.model.record import WORST_FIRST, RunRecord
 from kvproof.model.storage import write_atomically
 from kvproof.report import pages, run_page
+from kvproof.report.cell_index import cell_index
 from kvproof.report.exports import badge
-from kvproof.report.history import History, Night, Row
+from kvproof.report.history import History, Night, Row, Sighting
 
 # The front page tells this many lineages in full, and shares this many grid rows among them.
 _MOST_LINEAGES = 8
@@ -34,10 +35,19 @@ class _Lineage:
     worlds: list[Row]
     cells: list[Row]
     trends: dict[str, Markup]
+    sightings: dict[str, Sighting]
 
     @property
     def latest(self) -> Night:
         return self.nights[-1]
+
+    def address(self, cell: str) -> str:
+        """Return the place of a cell on the page of the last run that had it, below the site's folder."""
+        return f"{self.sightings[cell].night.page}#{pages.anchor(cell)}"
+
+
+def _index(lineages: list[_Lineage]) -> dict[str, list[object]]:
+    return cell_index((lineage.name, lineage.latest, lineage.sightings) for lineage in lineages)
 
 
 def _slug(name: str) -> str:
@@ -47,25 +57,29 @@ def _slug(name: str) -> str:
     return f"{re.sub('[^a-z0-9]+', '-', name.lower())[:40].strip('-') or 'run'}-{pages.anchor(name)}"
 
 
+def _write_run(entry: Entry, record: RunRecord, triage: Triage, budget: run_page.Budget, out: Path) -> None:
+    folder = out / "run" / entry.folder.name
+    evidence = present_evidence(record.results, entry.folder)
+    copy_evidence(evidence, folder)
+    write_atomically(folder / "index.html", run_page.render(record, triage, evidence, in_dashboard=True, budget=budget))
+
+
 def _follow(archive: Archive, name: str, entries: list[Entry], out: Path) -> _Lineage | None:
     """Write the page of each of a lineage's runs, and its badge. Return None if none could be read."""
     tracker, history = Tracker(), History()
     for entry, record in archive.records(entries):
         triage = tracker.add(record)
-        folder = out / "run" / entry.folder.name
-        evidence = present_evidence(record.results, entry.folder)
-        copy_evidence(evidence, folder)
-        budget = run_page.FRESH if entry is entries[-1] else run_page.PAST
-        page = run_page.render(record, triage, evidence, in_dashboard=True, budget=budget)
-        write_atomically(folder / "index.html", page)
-        history.add(record, triage, f"run/{quote(folder.name, errors='surrogateescape')}/index.html")
+        if entry is not entries[-1]:
+            _write_run(entry, record, triage, run_page.PAST, out)
+        history.add(record, triage, f"run/{quote(entry.folder.name, errors='surrogateescape')}/index.html")
     if not history.nights:
         return None
+    _write_run(entry, record, triage, run_page.FRESH, out)  # the last that could be read
     slug = _slug(name)
     write_atomically(out / "badge" / f"{slug}.json", badge.render_endpoint(record, triage))
     write_atomically(out / "badge" / f"{slug}.svg", badge.render_picture(record, triage))
     grid = history.worlds(), history.troubled_cells()
-    return _Lineage(name, slug, history.nights, history.recent(), triage, *grid, history.trends())
+    return _Lineage(name, slug, history.nights, history.recent(), triage, *grid, history.trends(), history.sightings)
 
 
 def _write(archive: Archive, out: Path, now: datetime, stale_after: timedelta) -> int:
@@ -76,14 +90,14 @@ def _write(archive: Archive, out: Path, now: datetime, stale_after: timedelta) -
     lineages.sort(key=lambda lineage: (not lineage.latest.regressions, WORST_FIRST.index(lineage.latest.top.verdict)))
     shared = {"now": now, "stale_after": stale_after}
     for lineage in lineages:
-        write_atomically(
-            out / "history" / f"{lineage.slug}.html", pages.render("history.html", lineage=lineage, **shared)
-        )
+        page = pages.render("history.html", lineage=lineage, index=_index([lineage]), **shared)
+        write_atomically(out / "history" / f"{lineage.slug}.html", page)
     told = lineages[:_MOST_LINEAGES]
     front = pages.render(
         "dashboard.html",
         lineages=lineages,
         told=told,
+        index=_index(lineages),
         most_rows=min(40, _MOST_FRONT_ROWS // len(told) // 2),
         unreadable=archive.problems,
         **shared,
@@ -91,8 +105,8 @@ def _write(archive: Archive, out: Path, now: datetime, stale_after: timedelta) -
     write_atomically(out / "index.html", front)
     slugs = {lineage.slug for lineage in lineages}
     for badge_file in list((out / "badge").glob("*.json")):  # a retired name's badge would stay green for ever
-        if badge_file.stem not in slugs and (page := out / "history" / f"{badge_file.stem}.html").is_file():
-            for file in (page, badge_file, badge_file.with_suffix(".svg")):
+        if badge_file.stem not in slugs and (history := out / "history" / f"{badge_file.stem}.html").is_file():
+            for file in (history, badge_file, badge_file.with_suffix(".svg")):
                 file.unlink(missing_ok=True)
     kept = {entry.folder.name for own in entries.values() for entry in own}
     for folder in (out / "run").iterdir():

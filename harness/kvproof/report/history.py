@@ -1,7 +1,9 @@
 """What the dashboard keeps of a lineage while its runs go by: a few numbers for each, and the latest verdicts."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from markupsafe import Markup
 
@@ -25,19 +27,27 @@ class Night:
     marks: dict[str, str]  # what sets it apart from the run before, beside its results
 
 
+class Sighting(NamedTuple):
+    """A cell in the last run that had it."""
+
+    night: Night
+    verdict: Verdict
+    cause: str
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
     verdicts: list[str]  # newest first; "none" where a run has no result
+    leads: list[str]  # for each verdict, the id of the cell in trouble that it stands for, if any
 
     @property
     def present(self) -> str:
         return " ".join(sorted(set(self.verdicts)))
 
 
-def _rows(window: deque[dict[str, Verdict]]) -> list[Row]:
-    names = sorted({name for column in window for name in column})
-    return [Row(name, [column.get(name, "none") for column in window]) for name in names]
+def _names(window: Iterable[Iterable[str]]) -> list[str]:
+    return sorted({name for column in window for name in column})
 
 
 def _urgency(row: Row) -> tuple[int, int]:
@@ -52,12 +62,13 @@ def _urgency(row: Row) -> tuple[int, int]:
 
 
 class History:
-    """A lineage's runs, oldest first. Its size grows with the number of runs only by their headers."""
+    """A lineage's runs, oldest first. Its size grows with the number of runs only by their headers and new cells."""
 
     def __init__(self) -> None:
         self.nights: list[Night] = []
+        self.sightings: dict[str, Sighting] = {}
         self._cells: deque[dict[str, Verdict]] = deque(maxlen=WINDOW_RUNS)
-        self._worlds: deque[dict[str, Verdict]] = deque(maxlen=WINDOW_RUNS)
+        self._worlds: deque[dict[str, summary.Tally]] = deque(maxlen=WINDOW_RUNS)
 
     def add(self, record: RunRecord, triage: Triage, page: str) -> None:
         run = record.run
@@ -69,14 +80,15 @@ class History:
             "machine changed": "; ".join(f"{change.what}: {change.before} -> {change.after}" for change in machine),
         }
         marks = {label: words for label, words in marks.items() if words}
-        self.nights.append(
-            Night(page, run, summary.headline(record, triage), news.gist(triage), triage.regressions, marks)
-        )
+        top = summary.headline(record, triage)
+        night = Night(page, run, top, news.gist(triage), triage.regressions, marks)
+        self.nights.append(night)
+        self.sightings.update({each.id: Sighting(night, each.verdict, each.cause or "") for each in record.results})
         self._cells.appendleft({result.id: result.verdict for result in record.results})
         worlds = summary.group_by(
             summary.in_worlds(record.results), lambda r: (r.target, r.kvstore, r.devices, r.workers)
         )
-        self._worlds.appendleft({"{}/{}/d{}/w{}".format(*key): summary.Tally(own).worst for key, own in worlds.items()})
+        self._worlds.appendleft({"{}/{}/d{}/w{}".format(*key): summary.Tally(own) for key, own in worlds.items()})
 
     def recent(self) -> list[Night]:
         """Return the runs of the grid's columns, newest first."""
@@ -84,11 +96,20 @@ class History:
 
     def worlds(self) -> list[Row]:
         """Return each world's worst verdict in each recent run; most urgent first."""
-        return sorted(_rows(self._worlds), key=_urgency)
+        rows = []
+        for name in _names(self._worlds):
+            tallies = [column.get(name) for column in self._worlds]
+            verdicts: list[str] = [tally.worst if tally else "none" for tally in tallies]
+            rows.append(Row(name, verdicts, [tally.lead if tally else "" for tally in tallies]))
+        return sorted(rows, key=_urgency)
 
     def troubled_cells(self) -> list[Row]:
         """Return the cells that did not simply pass, or simply not apply, in all recent runs; most urgent first."""
-        return sorted((row for row in _rows(self._cells) if _urgency(row) < (WINDOW_RUNS, 0)), key=_urgency)
+        rows = []
+        for name in _names(self._cells):
+            verdicts: list[str] = [column.get(name, "none") for column in self._cells]
+            rows.append(Row(name, verdicts, ["" if each in ("pass", "skip", "none") else name for each in verdicts]))
+        return sorted((row for row in rows if _urgency(row) < (WINDOW_RUNS, 0)), key=_urgency)
 
     def trends(self) -> dict[str, Markup]:
         nights = self.nights
@@ -107,9 +128,6 @@ class History:
             ],
             "Duration": [plot.Line("seconds", [round(summary.running_s(n.run), 1) for n in nights], plot.BLUE)],
         }
-        first, last = (f"{night.run.started_at:%Y-%m-%d}" for night in (nights[0], nights[-1]))
         times = [night.run.started_at.timestamp() for night in nights]
-        return {
-            title: plot.chart(title, times, lines, ends=(first, last), from_zero=True)
-            for title, lines in charts.items()
-        }
+        ticks = {times[end]: f"{nights[end].run.started_at:%Y-%m-%d}" for end in (0, -1)}
+        return {title: plot.chart(title, times, lines, ticks=ticks, from_zero=True) for title, lines in charts.items()}

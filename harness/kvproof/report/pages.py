@@ -9,7 +9,7 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup, escape
 
-from kvproof.report import news, plot, summary, text
+from kvproof.report import news, passes, plot, summary, text
 
 # A verdict always has a sign or a word beside its colour.
 SIGNS = {"pass": "✓", "fail": "✗", "error": "?", "warn": "!", "known": "◆", "skip": "\N{EN DASH}", "none": "·"}
@@ -26,6 +26,7 @@ def _asset(name: str) -> str:
     return (files("kvproof.report") / "templates" / name).read_text(encoding="utf-8")
 
 
+@lru_cache(maxsize=65536)
 def anchor(*parts: str) -> str:
     """Return an element id for any text."""
     return "a" + hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()[:10]
@@ -33,7 +34,7 @@ def anchor(*parts: str) -> str:
 
 def _foldable(name: str) -> Markup:
     """Let a narrow screen break an id between its parts."""
-    return Markup(str(escape(name)).replace("/", "/<wbr>"))
+    return Markup(str(escape(_printable(name))).replace("/", "/<wbr>"))
 
 
 @cache
@@ -46,6 +47,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script = _asset("page.js")
     environment.globals.update(
         style=Markup(_asset("page.css")),
@@ -54,6 +56,7 @@ def _environment() -> jinja2.Environment:
         signs=SIGNS,
         anchor=anchor,
         news=news,
+        passes=passes,
         summary=summary,
         seen_against_due=plot.seen_against_due,
     )

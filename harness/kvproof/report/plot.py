@@ -1,7 +1,7 @@
 """Line charts as inline SVG. They are drawn with attributes alone, so they read where style sheets are blocked."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -14,6 +14,7 @@ _WIDTH, _HEIGHT = 360, 150
 _LEFT, _RIGHT, _TOP, _BOTTOM = 66, 350, 26, 126
 _MOST_POINTS = 400
 _MOST_MARKERS = 16
+_CHARACTER_WIDTH = 6.5
 _LEAST_VISIBLE_SHARE = 0.05  # of a chart's height
 
 RED, BLUE, GREEN, PURPLE = "#e5484d", "#3b82f6", "#2da44e", "#a371f7"
@@ -39,7 +40,7 @@ def _tell_apart(low: float, high: float) -> tuple[str, str]:
 
 
 def _text(x: float, y: float, content: str, anchor: str, *, room: int = _WIDTH) -> str:
-    squeeze = f' textLength="{room}" lengthAdjust="spacingAndGlyphs"' if len(content) * 6.5 > room else ""
+    squeeze = f' textLength="{room}" lengthAdjust="spacingAndGlyphs"' if len(content) * _CHARACTER_WIDTH > room else ""
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}"{squeeze}>{escape(content)}</text>'
 
 
@@ -71,10 +72,22 @@ def _draw(line: Line, points: list[tuple[float, float | None]]) -> Iterator[str]
         yield f'<path d="M{x - 3} {_BOTTOM - 3}l6 6m0 -6l-6 6" fill="none" stroke="{line.colour}" stroke-width="1.5"/>'
 
 
+def _axis(ticks: Mapping[float, str], across: Callable[[float], float]) -> Iterator[str]:
+    """Label the first and the last tick, and those between that there is room for."""
+    places = sorted(ticks)
+    taken: list[tuple[float, float]] = []
+    for place in [places[0], places[-1], *places[1:-1]]:
+        x, half = across(place), len(ticks[place]) * _CHARACTER_WIDTH / 2 + 3
+        middle = min(x, _WIDTH - half)
+        if all(middle + half <= left or right <= middle - half for left, right in taken):
+            taken.append((middle - half, middle + half))
+            yield f'<path d="M{x:.1f} {_BOTTOM}v4" stroke="#888"/>{_text(middle, _HEIGHT - 8, ticks[place], "middle")}'
+
+
 def chart(
-    label: str, xs: Sequence[float], lines: Sequence[Line], *, ends: tuple[str, str], from_zero: bool = False
+    label: str, xs: Sequence[float], lines: Sequence[Line], *, ticks: Mapping[float, str], from_zero: bool = False
 ) -> Markup:
-    """Draw lines over `xs`, whose least and greatest are labelled `ends`. A cross on the axis marks a missing value."""
+    """Draw lines over `xs`, some of which `ticks` labels. A cross on the axis marks a missing value."""
     columns = [[v if v is not None and math.isfinite(v) else None for v in line.values] for line in lines]
     values = [value for column in columns for value in column if value is not None] or [0.0]
     low, high = (0.0, max(values) or 1.0) if from_zero else (min(values), max(values))
@@ -83,7 +96,7 @@ def chart(
     for value, text in dict(zip((low, high), _tell_apart(low, high), strict=True)).items():
         parts.append(f'<path d="M{_LEFT} {up(value):.1f}H{_RIGHT}" stroke="#888" stroke-opacity=".25"/>')
         parts.append(_text(_LEFT - 6, up(value) + 4, text, "end", room=_LEFT - 6))
-    parts += [_text(_LEFT, _HEIGHT - 8, ends[0], "start"), _text(_RIGHT, _HEIGHT - 8, ends[1], "end")]
+    parts += _axis(ticks, across)
     legend_x = _LEFT
     for line, column in zip(lines, columns, strict=True):
         parts += _draw(line, [(across(x), None if y is None else up(y)) for x, y in zip(xs, column, strict=False)])
@@ -108,8 +121,9 @@ def seen_against_due(series: Series) -> Markup:
     if not series.steps:
         return Markup()
     lines = [Line("due", series.due, BLUE, dashed=True), Line("seen", series.seen, RED)]
-    ends = f"step {min(series.steps)}", f"step {max(series.steps)}"
-    charts = chart(f"{series.label}: seen against due", series.steps, lines, ends=ends)
+    ends = min(series.steps), max(series.steps)
+    ticks: dict[float, str] = {step: f"step {step}" if step in ends else str(step) for step in series.steps}
+    charts = chart(f"{series.label}: seen against due", series.steps, lines, ticks=ticks)
     if gaps := _hidden_gap(series):
-        charts += chart(f"{series.label}: seen less due", series.steps, [Line("seen - due", gaps, RED)], ends=ends)
+        charts += chart(f"{series.label}: seen less due", series.steps, [Line("seen - due", gaps, RED)], ticks=ticks)
     return charts

@@ -1,36 +1,39 @@
-"""The page of one run: `index.html`, and each run's page in the dashboard."""
+"""The page of one run: `index.html`, and each run's page in the dashboard.
+
+Every cell stands on it exactly once, under its anchor: among the findings, the skips or the passes. So any page may
+link to any cell of any run, and a large run only shortens what is said of each.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from html import escape
 
 from markupsafe import Markup
 
 from kvproof.archive.circumstances import circumstances
 from kvproof.archive.triage import Triage
 from kvproof.model.record import Result, RunRecord
-from kvproof.report import pages, summary
+from kvproof.report import news, pages, passes, summary
 from kvproof.report.summary import Finding, Tally, group_by
+from kvproof.report.text import clipped, printable
+
+_TEXT_MIN_CHARACTERS, _TEXT_MAX_CHARACTERS = 160, 2000
 
 
 @dataclass(frozen=True)
 class Budget:
-    """How many cells a page tells in full, and how many more in one row each. The table of all cells has the rest."""
+    """How much a page tells."""
 
-    in_full: int
-    in_rows: int
+    in_full: int  # failed cells with their plot and the target's output
     in_full_for_a_cause: int
+    characters: int  # shared among the messages of all other cells
+    triage_items: int
+    triage_cells: int  # of each item
 
 
-FRESH = Budget(in_full=150, in_rows=3000, in_full_for_a_cause=20)
-PAST = Budget(in_full=40, in_rows=200, in_full_for_a_cause=1)  # a dashboard has hundreds of these pages
-
-
-@dataclass(frozen=True)
-class _Section:
-    finding: Finding
-    in_full: list[Result]
-    in_rows: list[Result]
-    left_out: int
+FRESH = Budget(in_full=150, in_full_for_a_cause=20, characters=1_500_000, triage_items=60, triage_cells=200)
+# A dashboard has hundreds of these pages.
+PAST = Budget(in_full=40, in_full_for_a_cause=1, characters=200_000, triage_items=20, triage_cells=20)
 
 
 @dataclass(frozen=True)
@@ -40,38 +43,49 @@ class _Sheet:
     target: str
     tally: Tally
     stores: dict[str, list[int]]  # the device counts under each kvstore
-    rows: list[tuple[str, str, Markup]]  # the name, the verdicts present, the cells
+    rows: list[tuple[str, Markup]]  # the name and the squares
 
 
-def _sections(findings: list[Finding], budget: Budget) -> list[_Section]:
-    """Share the budget evenly among the causes, so that a large group does not crowd out a small one."""
+def _told_in_full(findings: list[Finding], triage: Triage | None, budget: Budget) -> set[str]:
+    """Choose the cells that the triage leads to, and an even share of each cause, however large another is."""
+    items = news.items(triage)[: budget.triage_items] if triage else []
+    chosen = {item.results[0].id for item in items}
     shown = findings[: budget.in_full]
-    full, rows = (total // max(len(shown), 1) for total in (budget.in_full, budget.in_rows))
-    sections = []
     for finding in shown:
         # One cell of each check comes before a second of any.
         firsts = {results[0].id for results in group_by(finding.results, lambda result: result.check).values()}
         results = sorted(finding.results, key=lambda result: result.id not in firsts)
-        count = min(full, budget.in_full_for_a_cause)
-        sections.append(
-            _Section(finding, results[:count], results[count : count + rows], max(0, len(results) - count - rows))
+        chosen.update(result.id for result in results[: min(budget.in_full // len(shown), budget.in_full_for_a_cause)])
+    return chosen
+
+
+# Lines and squares are made here, since a template takes several times as long over thousands of them.
+def _lines(results: list[Result], limit: int) -> Markup:
+    """Return a list item for each passing or skipped cell."""
+    lines = []
+    for result in results:
+        words = clipped(passes.compared(result) if result.verdict == "pass" else result.message, limit)
+        lines.append(
+            f'<li id="{pages.anchor(result.id)}"><b>{pages.SIGNS[result.verdict]} {result.verdict}</b> '
+            f"<code>{escape(printable(result.id))}</code> <span>{escape(words)}</span></li>"
         )
-    return sections
+    return Markup("\n".join(lines))
 
 
-def _cell(result: Result | None, linked: Collection[str]) -> str:
-    verdict = result.verdict if result else "none"
-    sign = pages.SIGNS[verdict]
-    if result and result.id in linked:
-        sign = f'<a href="#{pages.anchor(result.id)}" title="{verdict}">{sign}</a>'
-    return f'<td class="{verdict}">{sign}</td>'
+def _square(result: Result | None) -> str:
+    if result is None:
+        return f'<td class="none">{pages.SIGNS["none"]}</td>'
+    # The Tab key stops only at cells in trouble.
+    extra = 'tabindex="-1"' if result.verdict in ("pass", "skip") else f'title="{result.verdict}"'
+    link = f'<a href="#{pages.anchor(result.id)}" {extra}>{pages.SIGNS[result.verdict]}</a>'
+    return f'<td class="{result.verdict}">{link}</td>'
 
 
 def _row_name(result: Result) -> str:
-    return result.id.split("/", 4)[-1]
+    return result.id.removeprefix(f"{result.target}/{result.kvstore}/d{result.devices}/w{result.workers}/")
 
 
-def _sheet(target: str, results: list[Result], linked: Collection[str]) -> _Sheet:
+def _sheet(target: str, results: list[Result]) -> _Sheet:
     present = {(result.kvstore, result.workers, result.devices) for result in results}
     worlds = sorted(present, key=lambda world: (summary.store_order(*world[:2]), world[2]))
     stores: dict[str, list[int]] = {}
@@ -80,21 +94,20 @@ def _sheet(target: str, results: list[Result], linked: Collection[str]) -> _Shee
     rows = []
     for name, own in sorted(group_by(results, _row_name).items()):
         by_world = {(result.kvstore, result.workers, result.devices): result for result in own}
-        cells = Markup("".join([_cell(by_world.get(world), linked) for world in worlds]))
-        rows.append((name, " ".join(sorted({result.verdict for result in own})), cells))
+        rows.append((name, Markup("".join([_square(by_world.get(world)) for world in worlds]))))
     return _Sheet(target, Tally(results), stores, rows)
 
 
-def _conformance(targets: dict[str, list[Result]], linked: Collection[str]) -> dict[str, list[Tally | None]]:
+def _conformance(targets: dict[str, list[Result]]) -> dict[str, list[Tally | None]]:
     """Return, for each check, its tally on each target."""
     columns = [group_by(results, lambda result: result.check) for results in targets.values()]
     checks = sorted({check for column in columns for check in column})
-    return {check: [Tally(own[check], linked) if check in own else None for own in columns] for check in checks}
+    return {check: [Tally(own[check]) if check in own else None for own in columns] for check in checks}
 
 
-def _families(results: list[Result], linked: Collection[str]) -> dict[str, Tally]:
+def _families(results: list[Result]) -> dict[str, Tally]:
     families = group_by(results, lambda result: result.check.partition(".")[0])
-    return {name: Tally(own, linked) for name, own in families.items()}
+    return {name: Tally(own) for name, own in families.items()}
 
 
 def _demands(result: Result) -> dict[str, str]:
@@ -119,8 +132,9 @@ def render(
 ) -> str:
     """Return the page. It links to the files named in `evidence`, which lie below its own folder."""
     findings = summary.findings(record.results)
-    sections = _sections(findings, budget)
-    linked = {result.id for section in sections for result in section.in_full + section.in_rows}
+    present = {result.id for result in record.results}
+    share = budget.characters // max(len(record.results), 1)
+    passed = (result for result in record.results if result.verdict == "pass")
     targets = group_by(summary.in_worlds(record.results), lambda result: result.target)
     return pages.render(
         "run.html",
@@ -128,16 +142,20 @@ def render(
         run=record.run,
         triage=triage,
         top=summary.headline(record, triage),
-        grids=summary.grids(record.results, linked),
-        families={target: _families(own, linked) for target, own in targets.items() if len(targets) <= 2},
+        grids=summary.grids(record.results),
+        families={target: _families(own) for target, own in targets.items() if len(targets) <= 2},
         demands=_demands,
-        sections=sections,
-        causes_left_out=len(findings) - len(sections),
-        linked=linked,
+        budget=budget,
+        findings=findings,
+        in_full=_told_in_full(findings, triage, budget),
+        text_limit=min(max(share, _TEXT_MIN_CHARACTERS), _TEXT_MAX_CHARACTERS),
+        passed=group_by(passed, lambda result: result.target),
+        lines=_lines,
+        address=lambda cell: f"#{pages.anchor(cell)}" if cell in present else "",
         evidence=evidence,
-        conformance=_conformance(targets, linked) if len(targets) > 1 else {},
+        conformance=_conformance(targets) if len(targets) > 1 else {},
         fault_checks=sorted({check for fault in record.faults for check in fault.caught_by}),
-        sheets=[_sheet(target, results, linked) for target, results in targets.items()],
+        sheets=[_sheet(target, results) for target, results in targets.items()],
         circumstances=circumstances(record),
         in_dashboard=in_dashboard,
     )

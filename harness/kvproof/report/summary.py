@@ -1,10 +1,11 @@
 """What every report says of a run, whatever its format: the verdict, the grids and the groups of results."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from kvproof.archive.circumstances import script_arguments
 from kvproof.archive.triage import Triage
 from kvproof.model.record import WORST_FIRST, Result, Run, RunRecord, Verdict, exit_status
 from kvproof.report.text import counted
@@ -25,15 +26,15 @@ def in_worlds(results: Iterable[Result]) -> list[Result]:
 
 
 class Tally:
-    """How many of some results had each verdict, worst first. `lead` is a worst cell among the `linked` ones."""
+    """How many of some results had each verdict, worst first. `lead` is a worst cell, if any is in trouble."""
 
-    def __init__(self, results: Sequence[Result], linked: Collection[str] = ()) -> None:
+    def __init__(self, results: Sequence[Result]) -> None:
         found = Counter([result.verdict for result in results])
         self.counts = {verdict: found[verdict] for verdict in WORST_FIRST if verdict in found}
         self.total = found.total()
         self.worst: Verdict = next(iter(self.counts), "skip")
-        troubled = results if linked and self.worst not in ("pass", "skip") else ()
-        self.lead = next((each.id for each in troubled if each.verdict == self.worst and each.id in linked), "")
+        troubled = results if self.worst not in ("pass", "skip") else ()
+        self.lead = next((each.id for each in troubled if each.verdict == self.worst), "")
 
     def __str__(self) -> str:
         return ", ".join(f"{count:,} {verdict}" for verdict, count in self.counts.items()) or "no results"
@@ -110,7 +111,8 @@ def running_s(run: Run) -> float:
 
 def caveats(record: RunRecord) -> list[str]:
     """Return what a reader must know before trusting the verdict."""
-    run, found = record.run, []
+    run = record.run
+    found = [f"The arguments of {script}: {arguments}" for script, arguments in script_arguments(record).items()]
     if run.fault:
         found.append(f"The fault {run.fault} was planted on purpose in this run.")
     if run.selection:
@@ -146,7 +148,7 @@ class Grid:
         return ", ".join(f"{mode} on {count}" for count, mode in zip(self.devices, self.modes, strict=True))
 
 
-def grids(results: Iterable[Result], linked: Collection[str] = ()) -> list[Grid]:
+def grids(results: Iterable[Result]) -> list[Grid]:
     found = []
     for target, own in group_by(in_worlds(results), lambda result: result.target).items():
         worlds = group_by(own, lambda result: (result.kvstore, result.workers, result.devices))
@@ -154,7 +156,7 @@ def grids(results: Iterable[Result], linked: Collection[str] = ()) -> list[Grid]
         devices = sorted(columns)
         stores = sorted({world[:2] for world in worlds}, key=lambda store: store_order(*store))
         rows = {
-            store_label(*store): [Tally(cells, linked) if (cells := worlds.get((*store, n))) else None for n in devices]
+            store_label(*store): [Tally(cells) if (cells := worlds.get((*store, n))) else None for n in devices]
             for store in stores
         }
         modes = [" and ".join(sorted({result.device_mode for result in columns[n]})) for n in devices]

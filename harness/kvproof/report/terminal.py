@@ -11,7 +11,7 @@ from rich.text import Text
 
 from kvproof.archive.triage import Triage
 from kvproof.model.record import WORST_FIRST, Result, RunRecord, Verdict
-from kvproof.report import news, summary
+from kvproof.report import news, passes, summary
 from kvproof.report.text import counted, duration, one_line
 
 __all__ = ["Progress", "print_summary", "print_triage"]
@@ -100,6 +100,8 @@ def _summary_lines(record: RunRecord, out: Path, triage: Triage | None) -> Itera
         yield Text.assemble((f"{label}: ", "dim"), one_line(note, 600))
     if len(notes) > _MOST_NOTES:
         yield Text(f"{counted(len(notes) - _MOST_NOTES, 'more note')} in the report")
+    if compared := passes.totals(record.results):
+        yield Text.assemble(("The passes compared ", "dim"), one_line(compared, 600))
     top = summary.headline(record, triage)
     took = f" in {duration(seconds)}" if (seconds := summary.running_s(record.run)) else ""
     yield Text.assemble((top.verdict.upper(), f"bold {_STYLES[top.verdict]}"), f": {top.sentence} ({top.tally}){took}")

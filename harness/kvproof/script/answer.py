@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from kvproof.model.record import Result, RunRecord
-from kvproof.report import summary
+from kvproof.report import passes, summary
 from kvproof.report.text import duration, one_line
 
 _STYLES = {"pass": "green", "fail": "bold red", "error": "bold magenta", "warn": "yellow", "known": "cyan"}
@@ -14,7 +14,7 @@ _OUTPUT_LINES = 12
 
 def _row(result: Result) -> Text:
     verdict = (f"  {result.verdict:<6}", _STYLES.get(result.verdict, "dim"))
-    return Text.assemble(verdict, f"{result.check:<22}", one_line(result.cause or result.message, 300))
+    return Text.assemble(verdict, f"{result.check:<22}", one_line(result.cause or passes.compared(result), 300))
 
 
 def _finding(finding: summary.Finding) -> Iterator[Text]:
@@ -38,7 +38,7 @@ def describe(record: RunRecord) -> Iterator[Text]:
         yield Text()
         yield from _finding(finding)
     yield Text()
-    yield from (Text.assemble(("note: ", "dim"), one_line(note, 700)) for note in record.run.notes)
+    yield from (Text.assemble(("note: ", "dim"), one_line(note, 700)) for note in summary.caveats(record))
     top = summary.headline(record, None)
     verdict = (top.verdict.upper(), f"bold {_STYLES[top.verdict]}")
     yield Text.assemble(verdict, f": {top.sentence} ({top.tally}) in {duration(record.run.duration_s)}")

@@ -1,5 +1,9 @@
+import os
+import shutil
+
 import msgspec
 import pytest
+from playwright.sync_api import sync_playwright
 
 from kvproof.model.record import Environment, FaultOutcome, Series, TargetEnvironment
 from kvproof.report import publish
@@ -8,6 +12,38 @@ HOSTILE = (
     "HOSTILE\"'></pre></title></svg><script>window.hit=1</script><img src=x onerror=window.hit=1>]]>&amp;{{7*7}}"
     "\x1b[31m\x1b]0;t\x07\x00\x08\r\x9b\u202e\ud800\uffff[bold]é😀\n```\n# [a](b) *c* \\| ` | @me"
 )
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if program is None:
+        (pytest.fail if os.environ.get("KVPROOF_REQUIRE_TOOLS") == "1" else pytest.skip)("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def visit(browser):
+    """Give an opener of pages, none of which may log an error or ask for anything but a file."""
+    pages, complaints = [], []
+
+    def open_page(file, *, now=None, **options):
+        page = browser.new_page(offline=True, **options)
+        pages.append(page)
+        page.set_default_timeout(90_000)
+        page.on("pageerror", complaints.append)
+        page.on("console", complaints.append)
+        page.on("request", lambda request: request.is_navigation_request() or complaints.append(request.url))
+        if now:
+            page.clock.set_fixed_time(now)
+        page.goto(file.as_uri())
+        return page
+
+    yield open_page
+    for page in pages:
+        page.close()
+    assert not complaints
 
 
 @pytest.fixture(scope="session")
@@ -67,6 +103,7 @@ def hostile_nights(result_of, record_of):
         for position, result in enumerate(results):
             result.id = f"{HOSTILE}{position}"
         results[0].target = "another"
+        results[0].kvstore, results[4].compared = "script", {text: 1}
         target = _filled(TargetEnvironment(packages={text: text}, conventions={text: text}), text)
         environment = _filled(Environment(gpus=[text], targets={text: target}), text)
         fault = _filled(FaultOutcome(name="", caught_by=[text], invariants=(text,)), text)

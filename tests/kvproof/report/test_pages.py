@@ -1,13 +1,10 @@
 """The report and the dashboard, opened from files in headless Chromium."""
 
-import os
-import shutil
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from kvproof.archive.store import Archive
 from kvproof.cli import main
@@ -32,38 +29,6 @@ WORST_CONTRAST = """() => {
     return Math.max(ratio, 1 / ratio);
   }));
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if program is None:
-        (pytest.fail if os.environ.get("KVPROOF_REQUIRE_TOOLS") == "1" else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def visit(browser):
-    """Give an opener of pages, none of which may log an error or ask for anything but a file."""
-    pages, complaints = [], []
-
-    def open_page(file, *, now=None, **options):
-        page = browser.new_page(offline=True, **options)
-        pages.append(page)
-        page.set_default_timeout(90_000)
-        page.on("pageerror", complaints.append)
-        page.on("console", complaints.append)
-        page.on("request", lambda request: request.is_navigation_request() or complaints.append(request.url))
-        if now:
-            page.clock.set_fixed_time(now)
-        page.goto(file.as_uri())
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert not complaints
 
 
 @pytest.fixture(scope="module")
@@ -237,3 +202,6 @@ def test_hostile_text_stays_text_on_every_page(visit, hostile_out, tmp_path):
         page.goto(file.as_uri())
         assert page.evaluate("[window.hit ?? 0, document.scripts.length, document.images.length]") == [0, 1, 0]
         assert "<script>window.hit=1</script>" in page.inner_text("main")
+        page.fill("input", "<img")
+        assert page.evaluate("[window.hit ?? 0, document.scripts.length, document.images.length]") == [0, 1, 0]
+        assert "<img src=x" in page.locator(".lines li:visible").first.inner_text()

@@ -1,4 +1,5 @@
 import re
+from itertools import pairwise
 from xml.etree import ElementTree
 
 import pytest
@@ -33,6 +34,28 @@ def test_any_series_stays_inside_the_picture(steps, seen, due):
     svg = seen_against_due(Series("odd", steps, seen, due))
     assert all(0 <= x <= 360 and 0 <= y <= 150 for x, y in points(svg, RED) + points(svg, BLUE))
     assert not re.search("nan|inf", svg)
+
+
+def step_labels(steps):
+    svg = ElementTree.fromstring(seen_against_due(Series("w", steps, [1.0] * len(steps), [9.0] * len(steps))))
+    labels = sorted((float(text.get("x")), text.text) for text in svg.iter("text") if float(text.get("y")) > 135)
+    return labels, [x for x, _ in points(ElementTree.tostring(svg), RED)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "words"),
+    [([4], ["step 4"]), ([3, 4], ["step 3", "step 4"]), ([2, 5, 6, 9], ["step 2", "5", "6", "step 9"])],
+)
+def test_each_point_stands_over_the_number_of_its_step(steps, words):
+    labels, xs = step_labels(steps)
+    assert [text for _, text in labels] == words
+    assert [x for x, _ in labels] == pytest.approx(xs, abs=4)
+
+
+def test_the_labels_of_many_steps_do_not_overlap():
+    labels, _ = step_labels([*range(1001, 1200)])
+    assert (labels[0][1], labels[-1][1]) == ("step 1001", "step 1199")
+    assert all(x + 3.2 * len(text) < next_x - 3.2 * len(after) for (x, text), (next_x, after) in pairwise(labels))
 
 
 def test_the_axis_shows_a_difference_in_the_seventh_digit():

@@ -3,9 +3,10 @@
 import json
 from collections import Counter
 
+from kvproof.archive.circumstances import script_arguments
 from kvproof.archive.triage import Triage
 from kvproof.model.record import Result, RunRecord
-from kvproof.report import summary
+from kvproof.report import passes, summary
 from kvproof.report.exports.junit import describe
 from kvproof.report.text import clipped, one_line, printable
 
@@ -20,7 +21,7 @@ _STATUSES = {
 }
 
 
-def _test(result: Result, move: str | None) -> dict[str, object]:
+def _test(result: Result, move: str | None, arguments: str | None) -> dict[str, object]:
     world = {
         "target": printable(result.target),
         "kvstore": printable(result.kvstore),
@@ -28,7 +29,12 @@ def _test(result: Result, move: str | None) -> dict[str, object]:
         "workers": result.workers,
         "device_mode": result.device_mode,
     }
-    extra = {"cause": result.cause, "replay": result.replay, "triage": move}
+    if arguments:
+        world["arguments"] = printable(arguments)
+    texts = {"cause": result.cause, "replay": result.replay, "triage": move}
+    extra: dict[str, object] = {key: printable(value) for key, value in texts.items() if value}
+    if result.compared:
+        extra["compared"] = {printable(kind): count for kind, count in result.compared.items()}
     test: dict[str, object] = {
         "name": printable(result.id),
         "status": _STATUSES[result.verdict],
@@ -37,10 +43,12 @@ def _test(result: Result, move: str | None) -> dict[str, object]:
         "suite": [world["target"], world["kvstore"]],
         "flaky": result.flaky,
         "parameters": world,
-        "extra": {key: printable(value) for key, value in extra.items() if value},
+        "extra": extra,
     }
-    if result.verdict != "pass" or result.message:
+    if result.verdict != "pass":
         test["message"] = clipped(result.message, 1000)
+    elif compared := passes.compared(result):
+        test["message"] = clipped(compared, 1000)
     if result.verdict not in ("pass", "skip"):
         test["trace"] = describe(result, 4000)
     return test
@@ -50,7 +58,7 @@ def render(record: RunRecord, triage: Triage | None) -> str:
     run = record.run
     moves = {move.result.id: move.kind for move in triage.moves} if triage else {}
     statuses = Counter(_STATUSES[result.verdict] for result in record.results)
-    seeds = summary.seeds(run)
+    seeds, arguments = summary.seeds(run), script_arguments(record)
     start_ms = round(run.started_at.timestamp() * 1000)
     environment = {"reportName": run.name, "buildId": run.id, "commit": run.environment.commit}
     results = {
@@ -61,7 +69,7 @@ def render(record: RunRecord, triage: Triage | None) -> str:
             "start": start_ms,
             "stop": start_ms + round(summary.running_s(run) * 1000),
         },
-        "tests": [_test(result, moves.get(result.id)) for result in record.results],
+        "tests": [_test(result, moves.get(result.id), arguments.get(result.target)) for result in record.results],
         "environment": {key: one_line(value) for key, value in environment.items() if value},
         "extra": {
             **({"seeds": seeds} if seeds[1:] else {"seed": seeds[0]}),

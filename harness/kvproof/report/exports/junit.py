@@ -4,20 +4,23 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from kvproof.archive.circumstances import script_arguments
 from kvproof.model.record import Result, RunRecord
-from kvproof.report import summary
+from kvproof.report import passes, summary
 from kvproof.report.text import clipped, one_line, printable
 
 # A known failure is written as pytest writes an expected one. A warning fails nothing, so it is a pass with output.
 _OUTCOMES = {"fail": "failure", "error": "error", "skip": "skipped", "known": "skipped"}
 # GitLab refuses a file of 30 MB. A character can take 6 bytes once escaped, and the message is written twice.
 _DETAILS_MAX_CHARACTERS = 2_000_000
+_PASS_MAX_CHARACTERS = 500
 
 
 def describe(result: Result, limit: int) -> str:
     """Return a result's whole diagnosis as plain text of about `limit` characters, followed by its replay command."""
     parts = {**summary.facts(result), "evidence": result.evidence, "output": result.output}
-    lines = [result.message, *(f"{label}: {value}" for label, value in parts.items() if value)]
+    message = passes.compared(result) if result.verdict == "pass" else result.message
+    lines = [message, *(f"{label}: {value}" for label, value in parts.items() if value)]
     replay = f"\nreplay: {one_line(result.replay, 2000)}" if result.replay else ""
     return clipped("\n".join(lines), limit) + replay
 
@@ -46,6 +49,8 @@ def _add_case(suite: Element, result: Result, name: str, limit: int) -> None:
             element.text = describe(result, limit)
     elif result.verdict == "warn" or result.notice:
         SubElement(case, "system-out").text = f"{result.verdict}: {describe(result, limit)}"
+    elif compared := passes.compared(result):
+        SubElement(case, "system-out").text = f"pass: {clipped(compared, _PASS_MAX_CHARACTERS)}"
 
 
 def render(record: RunRecord) -> str:
@@ -55,6 +60,7 @@ def render(record: RunRecord) -> str:
     root = Element("testsuites", _totals(record.results), name=one_line(run.name or "kvproof"))
     del root.attrib["skipped"]  # the schema allows it on suites only
     used: Counter[str] = Counter()
+    arguments = script_arguments(record)
     for target, results in summary.group_by(record.results, lambda result: result.target).items():
         suite = SubElement(root, "testsuite", _totals(results), name=one_line(target))
         suite.set("timestamp", f"{run.started_at:%Y-%m-%dT%H:%M:%S}")
@@ -62,9 +68,10 @@ def render(record: RunRecord) -> str:
         seed = ", ".join(map(str, summary.seeds(run)))
         known = {"run": run.id, "seed": seed, "commit": run.environment.commit, "device_mode": modes}
         properties = SubElement(suite, "properties")
-        for key, value in {**known, "fault": run.fault, "selection": run.selection}.items():
+        options = {"fault": run.fault, "selection": run.selection, "arguments": arguments.get(target)}
+        for key, value in (known | options).items():
             if value:
-                SubElement(properties, "property", name=key, value=one_line(value))
+                SubElement(properties, "property", name=key, value=one_line(value, 4096))
         for result in results:
             name = printable(result.id)
             used[name] += 1  # GitLab drops a case whose name it has seen

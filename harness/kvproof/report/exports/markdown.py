@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kvproof.archive.triage import Triage
 from kvproof.model.record import RunRecord
-from kvproof.report import news, summary
+from kvproof.report import news, passes, summary
 from kvproof.report.exports.junit import describe
 from kvproof.report.text import counted, one_line
 
@@ -63,6 +63,18 @@ def _grid(grid: summary.Grid) -> str:
     return f"### {_code(grid.target)} (device mode: {grid.mode})\n\n{table}"
 
 
+def _passes(record: RunRecord) -> Iterator[str]:
+    """Give the totals, and each passing cell if there are as few as a script has."""
+    totals = passes.totals(record.results)
+    passed = [result for result in record.results if result.verdict == "pass"]
+    told = [result for result in passed if passes.compared(result)] if len(passed) <= _MOST_ITEMS else []
+    if totals or told:
+        yield "### What the passes compared"
+    if totals:
+        yield f"In all: {_code(totals)}"
+    yield _list([f"{_code(result.id)}: {_code(passes.compared(result))}" for result in told])
+
+
 def _paragraphs(record: RunRecord, triage: Triage | None) -> Iterator[str]:
     top = summary.headline(record, triage)
     name = f" {_code(record.run.name)}" if record.run.name else ""
@@ -83,6 +95,7 @@ def _paragraphs(record: RunRecord, triage: Triage | None) -> Iterator[str]:
     if skips := summary.skips(record.results):
         yield "### Skipped"
         yield _list([f"{counted(len(results), 'cell')}: {_code(reason)}" for reason, results in skips.items()])
+    yield from _passes(record)
 
 
 def render(record: RunRecord, triage: Triage | None) -> str:
