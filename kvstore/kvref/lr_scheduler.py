@@ -3,6 +3,8 @@
 import abc
 import bisect
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -14,6 +16,7 @@ from kvref.specs import Registry, Spec, refuse_own_init, settle
 __all__ = ["CosineScheduler", "FactorScheduler", "LRScheduler", "MultiFactorScheduler", "PolyScheduler", "register"]
 
 _DEFAULT_BASE_LR = 0.01
+_STEPWISE_DECAYS_MAX = 2**16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,6 +79,17 @@ def _factor(name: str, value: object) -> float:
     return factor
 
 
+def _decayed_by(factor: float, base: float, decays: int) -> float:
+    """Round after each decay, as MXNet does. Past a limit, take a power, so that the cost of a call has a bound."""
+    stepwise = min(decays, _STEPWISE_DECAYS_MAX)
+    return _multiplied(base, factor, stepwise) * factor ** (decays - stepwise)
+
+
+@functools.lru_cache(maxsize=256)
+def _multiplied(base: float, factor: float, times: int) -> float:
+    return math.prod(itertools.repeat(factor, times), start=base)
+
+
 def _rising_steps(name: str, value: object) -> tuple[int, ...]:
     if not isinstance(value, list | tuple) or not value:
         raise ArgumentError(f"{name} must be a list of update numbers, not {value!r:.60}.")
@@ -101,7 +115,8 @@ class FactorScheduler(LRScheduler):
         settle(self, "stop_factor_lr", arguments.real, least=0)
 
     def decayed(self, base: float, num_update: int) -> float:
-        return max(base * self.factor ** max(0, (num_update - 1) // self.step), self.stop_factor_lr)
+        decays = int((num_update - 1) // self.step)
+        return max(_decayed_by(self.factor, base, decays), self.stop_factor_lr) if decays > 0 else base
 
 
 @register
@@ -118,7 +133,7 @@ class MultiFactorScheduler(LRScheduler):
         settle(self, "factor", _factor)
 
     def decayed(self, base: float, num_update: int) -> float:
-        return base * self.factor ** bisect.bisect_left(self.step, num_update)
+        return _decayed_by(self.factor, base, bisect.bisect_left(self.step, num_update))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,11 +149,11 @@ class _Annealing(LRScheduler):
         settle(self, "final_lr", arguments.real, least=0)
 
     def decayed(self, base: float, num_update: int) -> float:
-        progress = (min(num_update, self.max_update) - self.warmup_steps) / (self.max_update - self.warmup_steps)
-        return self.final_lr + (base - self.final_lr) * self._share_left(progress)
+        done, total = min(num_update, self.max_update) - self.warmup_steps, self.max_update - self.warmup_steps
+        return self.final_lr + (base - self.final_lr) * self._share_left(done, total)
 
     @abc.abstractmethod
-    def _share_left(self, progress: float) -> float: ...
+    def _share_left(self, done: int, total: int) -> float: ...
 
 
 @register
@@ -152,8 +167,8 @@ class PolyScheduler(_Annealing):
         super().__post_init__()
         settle(self, "pwr", arguments.real, least=0)
 
-    def _share_left(self, progress: float) -> float:
-        return math.pow(1 - progress, self.pwr)
+    def _share_left(self, done: int, total: int) -> float:
+        return math.pow(1 - done / total, self.pwr)
 
 
 @register
@@ -161,5 +176,5 @@ class PolyScheduler(_Annealing):
 class CosineScheduler(_Annealing):
     """Fall to `final_lr` along half a cosine wave."""
 
-    def _share_left(self, progress: float) -> float:
-        return (1 + math.cos(math.pi * progress)) / 2
+    def _share_left(self, done: int, total: int) -> float:
+        return (1 + math.cos(math.pi * done / total)) / 2

@@ -72,14 +72,16 @@ Value: TypeAlias = Dense | RowSparse
 
 
 def row_numbers(ids: Any, row_count: int) -> Rows:
-    """Flatten ids of any shape, device and number type into new int64 row numbers, keeping their order."""
+    """Flatten ids of any shape, device and dtype into new int64 row numbers, keeping their order."""
     try:
         given = np.asarray(ids).reshape(-1)
     except ValueError:
         raise ArgumentError("Row ids must form an array, and these are ragged.") from None
     if given.dtype.kind not in "iuf":
         raise ArgumentError(f"Row ids must be numbers, not {given.dtype}.")
-    wrong = ~((given >= 0) & (given < row_count) & (given == np.round(given)))
+    # numpy would round `row_count` to the dtype of narrow floats, or overflow it.
+    wide = given.astype(np.promote_types(given.dtype, np.float64)) if given.dtype.kind == "f" else given
+    wrong = ~((wide >= 0) & (wide < row_count) & (wide == np.round(wide)))
     if wrong.any():
         raise ArgumentError(f"Row id {given[wrong][0]} is not one of the rows 0 to {row_count - 1}.")
     return given.astype(np.int64)

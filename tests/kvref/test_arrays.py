@@ -104,3 +104,15 @@ def test_importing_kvref_loads_nothing_heavy():
     heavy = ("cupy", "zmq", "safetensors", "ml_dtypes", "kvproof")
     code = f"import sys, kvref; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "[]\n"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("dtype", "row", "rows"),
+    [("float16", 7, 100_000), ("float16", 2048, 2049), ("float32", 2**24, 2**24 + 1), ("int8", 127, 1000)],
+)
+def test_row_ids_of_a_narrow_dtype_are_compared_with_the_exact_row_count(dtype, row, rows):
+    ids, data = np.array([row], dtype), np.ones(1, "float32")
+    assert kvref.RowSparse(ids, data, (rows,)).indices.tolist() == [row]
+    with pytest.raises(ArgumentError, match=f"is not one of the rows 0 to {row - 1}"):
+        kvref.RowSparse(ids, data, (row,))

@@ -60,7 +60,7 @@ def test_nag_with_weight_decay_follows_nesterov_and_not_the_record(simulated, ca
 
 
 @pytest.mark.parametrize("case", SCHEDULES["cases"], ids=lambda case: case["class"])
-def test_schedules_give_the_recorded_rates_in_any_order(case):
+def test_schedules_give_the_recorded_rates_bit_for_bit_in_any_order(case):
     # MXNet's schedules keep state, so only a call that goes further than all before it, within range, is pure.
     last = case["kwargs"].get("max_update", np.inf)
     calls = case["num_update"]
@@ -69,7 +69,7 @@ def test_schedules_give_the_recorded_rates_in_any_order(case):
     schedule = schedule_of(case)
     assert len(pure) >= 2
     for i in [*reversed(pure), *pure]:
-        np.testing.assert_allclose(schedule(calls[i]), case["lr"][i], **SCHEDULES["tolerance"])
+        assert schedule(calls[i]) == case["lr"][i]
 
 
 def start(case):

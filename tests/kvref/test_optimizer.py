@@ -56,6 +56,21 @@ def test_a_given_rate_is_the_schedules_base_and_an_unset_one_is_the_schedules_ow
     assert made(name, lr_scheduler=CosineScheduler(4)).rate(0) == made(name).learning_rate
 
 
+@pytest.mark.parametrize("factor", [0.95, 0.999, 1 / 3])
+def test_a_factor_schedule_rounds_after_each_decay_as_mxnet_does(factor):
+    each = FactorScheduler(2, factor, 0, base_lr=0.1)
+    listed = MultiFactorScheduler(list(range(2, 1000, 2)), factor, base_lr=0.1)
+    expected = 0.1
+    for update in range(1, 1000, 2):
+        assert each(update) == each(update + 1) == listed(update) == listed(update + 1) == expected
+        expected *= factor
+
+
+def test_a_factor_schedule_answers_for_any_update_and_has_no_floor_before_its_first_decay():
+    assert FactorScheduler(1, 1 - 2**-50, base_lr=1)(2**50) == pytest.approx(np.exp(-1))
+    assert [FactorScheduler(2, 0.5, 0.25, base_lr=0.125)(update) for update in range(4)] == [0.125] * 3 + [0.25]
+
+
 def test_an_annealing_schedule_stays_at_its_end():
     assert [kind(10, final_lr=0.001)(40) for kind in (PolyScheduler, CosineScheduler)] == [0.001, 0.001]
 

@@ -251,6 +251,24 @@ def test_a_second_trainer_takes_over_and_may_reuse_the_optimizer(simulated):
     assert values(weight) == [-4, -4]
 
 
+def test_a_second_trainer_takes_over_a_row_sparse_weight_as_the_first_has_trained_it(simulated):
+    table = kvref.Parameter("t", np.zeros((3, 1), "float32"), stype="row_sparse")
+    trainers = []
+    for _ in range(2):
+        trainers.append(sgd([table]))
+        table.set_grad(kvref.RowSparse([1], np.ones((1, 1), "float32"), (3, 1)))
+        trainers[-1].step(1)
+    with pytest.raises(StateError, match="newer one"):
+        trainers[0].step(1)
+    assert kvref.to_numpy(table.row_sparse_data([0, 1]).data).tolist() == [[0], [-2]]
+
+
+@pytest.mark.parametrize("kvstore", [None, "device"])
+def test_with_no_store_update_on_kvstore_is_false(simulated, kvstore):
+    trainer = kvref.Trainer([kvref.Parameter("w", [0])], "sgd", kvstore=kvstore)
+    assert trainer.kvstore is None and trainer.update_on_kvstore is False
+
+
 def test_closing_leaves_a_given_store_open_and_closes_its_own(simulated):
     given = kvref.create("device")
     with sgd([pair()], kvstore=given), sgd([pair()]) as owner:
