@@ -25,13 +25,13 @@ def create(name: str = "local", *, settings: Settings | Mapping[str, Any] | None
     name, effective = type_name(name), all_settings.resolve(settings)
     if name in LOCAL_TYPES:
         return LOCAL_TYPES[name](name, effective)
-    store: KVStore = importlib.import_module("kvref.cluster").create(name, effective)
+    store: KVStore = importlib.import_module("kvref.cluster").create(name, effective, all_settings.named(settings))
     return store
 
 
 def init(*, settings: Settings | Mapping[str, Any] | None = None) -> None:
-    """Join the cluster that the environment describes. Calling it again, or after `create`, does nothing."""
-    importlib.import_module("kvref.cluster").join(all_settings.resolve(settings))
+    """Join the cluster that the environment describes. A later call can only change connection settings."""
+    importlib.import_module("kvref.cluster").join(all_settings.resolve(settings), all_settings.named(settings))
 
 
 def shutdown() -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from kvref import arguments
@@ -49,14 +49,30 @@ class Settings:
         object.__setattr__(self, "transport", arguments.choice("transport", self.transport, ("auto", "tcp")))
 
 
+_NAMES = [field.name for field in dataclasses.fields(Settings)]
+
+
 def resolve(given: Settings | Mapping[str, Any] | None = None) -> Settings:
     """Settle the effective settings: a `Settings` as it is; else the given fields, the environment, the defaults."""
     if isinstance(given, Settings):
         return given
     if not isinstance(given, Mapping | None):
         raise ArgumentError(f"settings must be a kvref.Settings or a dict, not {type(given).__name__}.")
-    names = [field.name for field in dataclasses.fields(Settings)]
-    return Settings(**_from_environment() | arguments.options("setting", given or {}, names))
+    return Settings(**_from_environment() | arguments.options("setting", given or {}, _NAMES))
+
+
+def named(given: Settings | Mapping[str, Any] | None) -> set[str]:
+    """Give the settings that a caller has set in code. Of a `Settings`, those are the ones not at their defaults."""
+    if isinstance(given, Settings):
+        return {name for name in _NAMES if getattr(given, name) != getattr(Settings, name)}
+    return set(arguments.options("setting", given or {}, _NAMES))
+
+
+def chosen_timeout_s(settings: Settings, name: str, named: Collection[str] = ()) -> float | None:
+    """Give a deadline that this process has set, in code or by its variable, and None for one left at its default."""
+    value: float = getattr(settings, name)
+    is_default = value == getattr(Settings, name) and not os.environ.get(f"KVREF_{name.upper()}", "").strip()
+    return None if is_default and name not in named else float(value)
 
 
 def _parse_flag(text: str) -> bool:

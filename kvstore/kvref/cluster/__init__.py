@@ -4,7 +4,9 @@ A call on a `ClusterStore` becomes parts (`layout`, `transfers`), then numbered 
 `link`. A `service` hands them to the `server`, which completes `rounds`. Only `link` and `service` do I/O.
 """
 
+import dataclasses
 import os
+from collections.abc import Collection
 
 from kvref import settings as all_settings
 from kvref.cluster import membership
@@ -18,23 +20,28 @@ from kvref.store import KVStore
 __all__ = ["serve"]
 
 
-def create(type_name: str, settings: Settings) -> KVStore:
-    """Make a store with keys of its own. It blocks until every worker has made its next store too."""
+def create(type_name: str, settings: Settings, named: Collection[str] = ()) -> KVStore:
+    """Make a store with keys of its own. It blocks until every worker has made its next store too.
+
+    `named` are the settings that the caller has given in code.
+    """
     if type_name == "mpi" and (job := read_job(os.environ)) is not None:
         return MpiStore(type_name, settings, job)
-    if (member := membership.join(settings)) is None:
+    if (member := membership.join(settings, named)) is None:
         how = (
             "under mpirun" if type_name == "mpi" else "as `kvref launch -n 2 SCRIPT`, or under torchrun, mpirun or srun"
         )
         raise ClusterError(
             f"A {type_name!r} store needs a job of workers, and no launcher started this process. Run it {how}."
         )
+    in_force = {name: getattr(member.settings, name) for name in membership.LINK_SETTINGS}
+    settings = dataclasses.replace(settings, **in_force)
     return ClusterStore(type_name, settings, member.connect(settings), next(member.store_numbers))
 
 
-def join(settings: Settings | None = None) -> None:
+def join(settings: Settings | None = None, named: Collection[str] = ()) -> None:
     """Connect to the job that the environment describes, if there is one and that has not been done."""
-    membership.join(all_settings.resolve(settings))
+    membership.join(all_settings.resolve(settings), named)
 
 
 def leave() -> None:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+import msgspec
 import zmq
 
 from kvref.cluster import pipes, shared_memory, sockets, wire
@@ -21,16 +22,19 @@ _FIRST_PROBE_S, _LAST_PROBE_S = 0.05, 1.0
 _GREETING_MIN_S = 10.0
 _IN_DOUBT = " The call may have taken effect in part, and the store can only be closed now."
 
-Reply = TypeVar("Reply", wire.Welcome, wire.Farewell)
+Reply = TypeVar("Reply", bound=wire.FromServer)
 
 
 class Link:
-    """Connected to every server once the constructor returns."""
+    """Connected to every server once the constructor returns. They use `chosen_liveness_s`, or else their own."""
 
-    def __init__(self, job: Job, roster: Roster, settings: Settings) -> None:
+    def __init__(self, job: Job, roster: Roster, settings: Settings, *, chosen_liveness_s: float | None) -> None:
         self.rank, self.workers, self.addresses = roster.rank, job.workers, roster.servers
         self.is_open = True
-        self._process = os.getpid()
+        self.open_stores: set[int] = set()
+        self.away_timeout_s: float | None = None
+        """How long servers are to wait for this worker once it has left, if longer than they would."""
+        self._process, self._secret = os.getpid(), job.secret
         self._liveness_timeout_s = settings.liveness_timeout_s
         self._progress_timeout_s = settings.progress_timeout_s
         self._lock = threading.RLock()  # a signal handler runs on the thread that may hold it
@@ -40,12 +44,10 @@ class Link:
         self._pipes: list[Pipes | None] = [None] * job.servers
         self._context: sockets.Context = zmq.Context()
         try:
-            pairs = [
-                sockets.connect(self._context, address, secret=job.secret, liveness_timeout_s=self._liveness_timeout_s)
-                for address in self.addresses
-            ]
+            pairs = [self._connect(address) for address in self.addresses]
             self._sockets, self._monitors = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-            hello = wire.Hello(wire.PROTOCOL, self.rank, job.workers, job.servers, settings.transport == "auto")
+            shares = settings.transport == "auto"
+            hello = wire.Hello(wire.PROTOCOL, self.rank, job.workers, job.servers, shares, chosen_liveness_s)
             welcomes = self._greet_all(hello)
             self.slots = [shared_memory.attach(one.slots, one.shelf) if one.slots else None for one in welcomes]
             for server, welcome in enumerate(welcomes):
@@ -55,6 +57,9 @@ class Link:
         except BaseException:
             self._release()
             raise
+
+    def _connect(self, address: str) -> tuple[sockets.Socket, sockets.Socket]:
+        return sockets.connect(self._context, address, secret=self._secret, liveness_timeout_s=self._liveness_timeout_s)
 
     def send(self, server: int, message: FromWorker, arrays: Sequence[Host] = ()) -> None:
         """Every message of a worker leaves here. Sending one twice is harmless."""
@@ -78,6 +83,7 @@ class Link:
                 raise self._lost.as_error()
             try:
                 self._is_in_call = True
+                self.open_stores.add(store)
                 self._client.start(store, calls)
                 self._wait(progress_timeout_s)
             except BaseException as error:
@@ -103,7 +109,10 @@ class Link:
         calls = [Call(s, wire.Close(), (), lambda answer, _: answers.append(answer)) for s in range(len(self._sockets))]
         with contextlib.suppress(*[ClusterError] * quietly):
             timeout_s = self._liveness_timeout_s if quietly else self._progress_timeout_s
-            self.exchange(store, calls, progress_timeout_s=timeout_s)
+            try:
+                self.exchange(store, calls, progress_timeout_s=timeout_s)
+            finally:
+                self.open_stores.discard(store)
             for answer in answers:
                 if answer.failure is not None:
                     raise answer.failure.as_error()
@@ -169,22 +178,35 @@ class Link:
         welcomes, deadline = [], self._send_to_all(hello)
         for server in range(len(self._sockets)):
             try:
-                welcomes.append(self._reply_from(server, wire.Welcome, deadline))
+                welcomes.append(self._welcome_from(server, hello, deadline))
             except PeerLostError as error:
                 self._client.abort(Failure("lost", str(error)), whole_job=True)
                 self._leave(for_good=True, lost=server)
                 raise
         return welcomes
 
+    def _welcome_from(self, server: int, hello: wire.Hello, deadline: float) -> wire.Welcome:
+        due: tuple[type[wire.Welcome | wire.Redirect], ...] = wire.Welcome, wire.Redirect
+        reply = self._reply_from(server, due, deadline)
+        if isinstance(reply, wire.Welcome):
+            return reply
+        self._sockets[server].disable_monitor()
+        self._monitors[server].close()
+        self._sockets[server].close()
+        host = self.addresses[server].rpartition(":")[0]
+        self._sockets[server], self._monitors[server] = self._connect(f"{host}:{reply.port}")
+        self.send(server, msgspec.structs.replace(hello, was_redirected=True))
+        return self._reply_from(server, (wire.Welcome,), deadline)
+
     def _leave(self, *, for_good: bool, lost: int | None = None) -> None:
         """Even after a loss: the other servers must hear its cause before they see this connection end."""
-        deadline = self._send_to_all(wire.Leave(self.rank, for_good))
+        deadline = self._send_to_all(wire.Leave(self.rank, for_good, self.away_timeout_s))
         for server in range(len(self._sockets)):
             if server != lost:
                 with contextlib.suppress(ClusterError):
-                    self._reply_from(server, wire.Farewell, deadline)
+                    self._reply_from(server, (wire.Farewell,), deadline)
 
-    def _reply_from(self, server: int, due: type[Reply], deadline: float) -> Reply:
+    def _reply_from(self, server: int, due: tuple[type[Reply], ...], deadline: float) -> Reply:
         socket, monitor = self._sockets[server], self._monitors[server]
         while (left_s := deadline - time.monotonic()) > 0:
             ready = sockets.readable([socket, monitor], left_s)

@@ -1,17 +1,23 @@
 """This process's place in a job. There is one, however many stores it creates and whichever call comes first."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import sys
 import threading
+import warnings
+from collections.abc import Collection
 
 from kvref.cluster import rendezvous, sockets
 from kvref.cluster.job import Job, read_job
 from kvref.cluster.link import Link
 from kvref.cluster.service import Service
 from kvref.errors import ClusterError
-from kvref.settings import Settings
+from kvref.settings import Settings, chosen_timeout_s
+
+LINK_SETTINGS = ("transport", "liveness_timeout_s")
+"""These belong to a worker's connections, which all its stores share."""
 
 
 class Membership:
@@ -38,10 +44,32 @@ class Membership:
             self._hosted = service, thread
         sockets.at_exit(self._depart, sends_arrays=service is not None)
 
-    def connect(self, settings: Settings) -> Link:
+    def connect(self, settings: Settings, named: Collection[str] = ()) -> Link:
+        """Give the link. One that is there is made anew if the caller has `named` other settings for it."""
+        progress_timeout_s = chosen_timeout_s(settings, "progress_timeout_s", named)
+        if (old := self.link) is not None:
+            wanted = {name: getattr(settings, name) for name in LINK_SETTINGS if name in named}
+            changes = {name: value for name, value in wanted.items() if value != getattr(self.settings, name)}
+            if changes and old.open_stores:
+                self._warn_of_refusal(changes)
+            elif changes:
+                self.disconnect(for_good=False)
+                settings = dataclasses.replace(self.settings, **changes)
         if self.link is None:
-            self.link, self.settings = Link(self.job, self.roster, settings), settings
+            liveness_s = chosen_timeout_s(settings, "liveness_timeout_s", named)
+            self.link, self.settings = Link(self.job, self.roster, settings, chosen_liveness_s=liveness_s), settings
+        if progress_timeout_s is not None:
+            self.link.away_timeout_s = max(progress_timeout_s, self.link.away_timeout_s or 0)
         return self.link
+
+    def _warn_of_refusal(self, changes: dict[str, object]) -> None:
+        for name, value in changes.items():
+            warnings.warn(
+                f"{name}={value!r} is refused, and {getattr(self.settings, name)!r} stays in force: this worker has an "
+                "open distributed store, and all its stores share their connections. Give the setting to the first "
+                "store, or close the others before.",
+                stacklevel=6,  # the caller of `kvref.create` or `kvref.init`
+            )
 
     def disconnect(self, *, for_good: bool) -> None:
         if (link := self.link) is not None and link.is_open:
@@ -76,7 +104,7 @@ def current() -> Membership | None:
     return _membership if _membership is not None and _membership.process == os.getpid() else None
 
 
-def join(settings: Settings) -> Membership | None:
+def join(settings: Settings, named: Collection[str] = ()) -> Membership | None:
     """Connect to the job's servers, unless that has been done. Give None if no launcher started this process.
 
     A process that was started as a server or a scheduler serves instead, and then exits.
@@ -91,7 +119,7 @@ def join(settings: Settings) -> Membership | None:
                 serve(settings)
                 sys.exit(0)
             membership = _membership = Membership(job, settings)
-        membership.connect(settings)
+        membership.connect(settings, named)
         return membership
 
 

@@ -4,6 +4,7 @@ Servers listen on ports of the system's choosing and announce them here, so no p
 """
 
 import contextlib
+import math
 import os
 import socket as system_socket
 import threading
@@ -17,7 +18,7 @@ from kvref.cluster.job import Job
 from kvref.cluster.mpi_world import gather_text
 from kvref.cluster.wire import Register, Roster
 from kvref.errors import ClusterError, ClusterTimeoutError
-from kvref.settings import Settings
+from kvref.settings import Settings, chosen_timeout_s
 
 _FOLDER_POLL_MAX_S = 0.05
 _ANSWER_LINGER_S = 5.0
@@ -85,14 +86,18 @@ def _register(job: Job, root: tuple[str, int], address: str | None, settings: Se
         socket, monitor = sockets.connect(
             context, place, secret=job.secret, liveness_timeout_s=settings.liveness_timeout_s
         )
-        socket.send(wire.encode(Register(wire.PROTOCOL, job.role, job.rank, job.workers, job.servers, address)))
-        # The registry gives up first, if it is there at all, and can then say who is missing.
-        timeout_s = settings.progress_timeout_s + settings.liveness_timeout_s
-        if not sockets.readable([socket, monitor], timeout_s):
-            raise ClusterTimeoutError(f"nobody answered at the rendezvous {place} within {timeout_s} s")
-        if not socket.poll(100):
-            raise ClusterError(f"the rendezvous {place} hung up. It has ended, or its KVREF_SECRET is not ours.")
-        answer = wire.decode_from_server(socket.recv())
+        chosen_s = chosen_timeout_s(settings, "progress_timeout_s") if job.role == "worker" else None
+        entry = Register(wire.PROTOCOL, job.role, job.rank, job.workers, job.servers, address, chosen_s)
+        socket.send(wire.encode(entry))
+        answer: wire.FromServer = wire.Waiting(settings.progress_timeout_s)
+        while isinstance(answer, wire.Waiting):
+            # The registry gives up first, if it is there at all, and can then say who is missing.
+            timeout_s = answer.left_s + settings.liveness_timeout_s
+            if not sockets.readable([socket, monitor], timeout_s):
+                raise ClusterTimeoutError(f"nobody answered at the rendezvous {place} within {timeout_s:g} s")
+            if not socket.poll(100):
+                raise ClusterError(f"the rendezvous {place} hung up. It has ended, or its KVREF_SECRET is not ours.")
+            answer = wire.decode_from_server(socket.recv())
     finally:
         context.destroy(linger=0)
     if isinstance(answer, wire.Failure):
@@ -103,28 +108,31 @@ def _register(job: Job, root: tuple[str, int], address: str | None, settings: Se
 
 
 class Registry:
-    """Listens at the job's root address until every process has registered, then tells each the roster."""
+    """Listens at the job's root address until every process has registered, then tells each the roster.
+
+    It waits for as long as the least patient of the workers that have chosen a progress deadline, or else for its own.
+    """
 
     def __init__(self, job: Job, settings: Settings) -> None:
         assert job.root is not None
-        self._job, self._timeout_s = job, settings.progress_timeout_s
+        self._job, self._timeout_s = job, float(settings.progress_timeout_s)
+        self._deadline, self._follows_worker = time.monotonic() + self._timeout_s, False
         self._due = {"worker": job.workers, "server": 0 if job.servers_in_workers else job.servers}
         self._entries: dict[bytes, Register] = {}
-        self._listener = sockets.Listener(*job.root, secret=job.secret, liveness_timeout_s=settings.liveness_timeout_s)
+        # Hanging up on a silent process would only cut its own liveness deadline short: its entry stays either way.
+        self._listener = sockets.Listener(*job.root, secret=job.secret, liveness_timeout_s=math.inf)
 
     def run(self) -> wire.Failure | None:
         """Block until all have come or the progress deadline passes. Return what they were told in the latter case."""
-        deadline = time.monotonic() + self._timeout_s
         try:
             while len(self._entries) < sum(self._due.values()):
-                if time.monotonic() > deadline:
-                    failure = wire.Failure(
-                        "timeout", f"the job did not assemble in {self._timeout_s} s: {self._lack()}"
-                    )
+                if time.monotonic() > self._deadline:
+                    text = f"the job did not assemble in {self._timeout_s:g} s (progress_timeout_s): {self._lack()}"
+                    failure = wire.Failure("timeout", text)
                     for identity in self._entries:
                         self._answer(identity, failure)
                     return failure
-                for socket in self._listener.wait(max(0, deadline - time.monotonic())):
+                for socket in self._listener.wait(max(0, self._deadline - time.monotonic())):
                     assert isinstance(socket, zmq.Socket)
                     frames = socket.recv_multipart()
                     if socket is self._listener.socket:
@@ -141,7 +149,7 @@ class Registry:
         came = {role: self._ranks(role) for role, due in self._due.items() if due}
         return ", ".join(f"{len(ranks)} of {self._due[role]} {role}s came {ranks}" for role, ranks in came.items())
 
-    def _answer(self, identity: bytes, answer: Roster | wire.Failure) -> None:
+    def _answer(self, identity: bytes, answer: wire.FromServer) -> None:
         sockets.send_frames(self._listener.socket, [identity, wire.encode(answer)])
 
     def _take(self, identity: bytes, header: bytes) -> None:
@@ -157,6 +165,15 @@ class Registry:
             self._answer(identity, wire.Failure("refused", f"the rendezvous refused this process: {error}"))
         else:
             self._entries[identity] = entry
+            self._tell_deadline(identity, entry.progress_timeout_s)
+
+    def _tell_deadline(self, newcomer: bytes, chosen_s: float | None) -> None:
+        now, told = time.monotonic(), [newcomer]
+        if chosen_s is not None and (not self._follows_worker or now + chosen_s < self._deadline):
+            self._timeout_s, self._deadline, self._follows_worker = chosen_s, now + chosen_s, True
+            told = list(self._entries)
+        for identity in told:
+            self._answer(identity, wire.Waiting(max(0, self._deadline - now)))
 
     def _answer_all(self) -> None:
         free = {role: sorted(set(range(due)).difference(self._ranks(role))) for role, due in self._due.items()}

@@ -15,6 +15,7 @@ from kvref.cluster.pipes import Pipes
 from kvref.cluster.server import Outgoing, Server
 from kvref.cluster.shelf import Shelf
 from kvref.cluster.wire import Answer, Failure, FromServer, Hello, Host, Leave, Malformed, Register, Request, Welcome
+from kvref.errors import ClusterError
 from kvref.settings import Settings
 
 _LOG = logging.getLogger("kvref")
@@ -30,6 +31,7 @@ class _Peer:
     descriptor: int
     slots: shared_memory.Slots | None
     offer: wire.Offer | None
+    liveness_timeout_s: float = Settings.liveness_timeout_s
     pipes: Pipes | None = None
     uses_pipes: bool = False
 
@@ -46,6 +48,7 @@ class Service:
         self.server = Server(workers=job.workers, servers=job.servers, empty=(self._shelf or np).empty)
         self.refusals = 0
         self._settings = settings
+        self._patience_s = settings.progress_timeout_s  # or a longer one that a worker names as it leaves
         self._is_stopped = False
         self._by_identity: dict[bytes, _Peer] = {}
         self._by_rank: dict[int, _Peer] = {}
@@ -58,7 +61,7 @@ class Service:
         try:
             with np.errstate(over="ignore", invalid="ignore"):
                 while len(self.server.gone) < self.server.workers and not self._is_stopped:
-                    patience_s = self._settings.progress_timeout_s
+                    patience_s = self._patience_s
                     if not self._by_rank and (patience_s := alone_since + patience_s - time.monotonic()) <= 0:
                         return
                     attended = bool(self._by_rank)
@@ -117,7 +120,7 @@ class Service:
         self._forget(peer)
         text = (
             f"Worker {peer.rank} is lost: its process has ended, or has been frozen or cut off for "
-            f"{self._settings.liveness_timeout_s:g} s (liveness_timeout_s)."
+            f"{peer.liveness_timeout_s:g} s (liveness_timeout_s)."
         )
         self._deliver(self.server.lose(peer.rank, text))
 
@@ -141,6 +144,7 @@ class Service:
         elif peer is None or isinstance(message, Register) or message.rank != peer.rank:
             raise Malformed("its sender has not joined the job under that rank")
         elif isinstance(message, Leave):
+            self._patience_s = max(self._patience_s, message.progress_timeout_s or 0)
             self._forget(peer)
             self._deliver(self.server.leave(peer.rank, for_good=message.for_good))
             self._say(identity, wire.Farewell())
@@ -163,15 +167,25 @@ class Service:
             wire.check_same_job(hello, workers=self.server.workers, servers=self.server.servers)
             if hello.rank >= self.server.workers or hello.rank in self._by_rank or hello.rank in self.server.gone:
                 raise Malformed(f"rank {hello.rank} is not free in this job of {self.server.workers} workers")
+            liveness_timeout_s = hello.liveness_timeout_s or self._settings.liveness_timeout_s
+            if liveness_timeout_s != self._settings.liveness_timeout_s and not hello.was_redirected:
+                self._redirect(identity, liveness_timeout_s)
+                return
             shares = hello.wants_shared_memory and self._settings.transport == "auto"
-            memory = shared_memory.create() if shares else (None, None)
-            peer = _Peer(hello.rank, identity, int(header.get(zmq.SRCFD)), *memory)
+            slots, offer = shared_memory.create() if shares else (None, None)
+            peer = _Peer(hello.rank, identity, int(header.get(zmq.SRCFD)), slots, offer, liveness_timeout_s)
             self._by_identity[identity] = self._by_rank[peer.rank] = peer
             if peer.slots is not None and (made := pipes.create()):
                 peer.pipes, self._by_pipes[made] = made, peer
         self._say(identity, Welcome(peer.offer, self._shelf_offer, peer.pipes.offers() if peer.pipes else None))
         if peer.descriptor not in self._connections:
             self._lose(peer)
+
+    def _redirect(self, identity: bytes, liveness_timeout_s: float) -> None:
+        try:
+            self._say(identity, wire.Redirect(self.listener.port_for(liveness_timeout_s)))
+        except ClusterError as error:
+            raise Malformed(f"liveness_timeout_s={liveness_timeout_s:g} cannot be honoured: {error}") from None
 
     def _refuse(self, identity: bytes, error: Malformed) -> None:
         self.refusals += 1

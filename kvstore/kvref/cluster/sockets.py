@@ -24,6 +24,7 @@ Source = Socket | Pipes
 
 LOOPBACK = "127.0.0.1"
 SECRET_MIN_CHARACTERS = 32
+LIVENESS_DEADLINES_MAX = 64
 _QUEUE_MAX_MESSAGES = 64
 _FRAMES_IN_FLIGHT_BYTES = 24 * 2**20
 _ZAP_DOMAIN = b"kvref"
@@ -31,6 +32,7 @@ _SEND_LAST = int(zmq.NOBLOCK)
 _SEND_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 _READABLE = int(zmq.POLLIN)
 _MILLISECONDS_MAX = 2**31 - 1
+_HANDSHAKE_MIN_MS = 30_000  # libzmq's default
 REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
 
@@ -76,17 +78,22 @@ def _keep_frames_mapped() -> None:
     bytes(_FRAMES_IN_FLIGHT_BYTES)
 
 
-def _new_socket(context: Context, kind: int, liveness_timeout_s: float) -> Socket:
+def _new_socket(context: Context, kind: int) -> Socket:
     _keep_frames_mapped()
     socket = context.socket(kind)
     socket.linger = 0
     socket.maxmsgsize = MESSAGE_MAX_BYTES
     socket.sndhwm = socket.rcvhwm = _QUEUE_MAX_MESSAGES
+    return socket
+
+
+def _set_liveness(socket: Socket, liveness_timeout_s: float) -> None:
+    """Set the deadline for the connections that come of the socket's later calls to `bind` and `connect`."""
     # libzmq's own thread answers these, so a busy peer stays alive and a frozen or unreachable one does not.
     timeout_ms = int(min(liveness_timeout_s * 1000, _MILLISECONDS_MAX))
     socket.heartbeat_ivl = max(1, timeout_ms // 10)
     socket.heartbeat_timeout = max(1, timeout_ms - timeout_ms // 10)
-    return socket
+    socket.handshake_ivl = max(timeout_ms, _HANDSHAKE_MIN_MS)
 
 
 def at_exit(handler: Callable[[], None], *, sends_arrays: bool) -> None:
@@ -135,7 +142,8 @@ def connect(context: Context, address: str, *, secret: str | None, liveness_time
     """Return a socket that keeps trying to reach `host:port`, and a monitor of its refusals and disconnections."""
     host, _, port = address.rpartition(":")
     demand_secret(host, secret)
-    socket = _new_socket(context, zmq.DEALER, liveness_timeout_s)
+    socket = _new_socket(context, zmq.DEALER)
+    _set_liveness(socket, liveness_timeout_s)
     socket.reconnect_ivl, socket.reconnect_ivl_max = 10, 500
     if secret is not None:
         socket.curve_serverkey = _key_pair(secret, b"kvref server ")[0]
@@ -147,12 +155,15 @@ def connect(context: Context, address: str, *, secret: str | None, liveness_time
 
 
 class Listener:
-    """A listening socket in a context of its own. With a secret, it admits only those who hold the same one."""
+    """A listening socket in a context of its own. With a secret, it admits only those who hold the same one.
+
+    ZeroMQ fixes the liveness deadline of a port as it binds, so the socket listens on one port for each deadline.
+    """
 
     def __init__(self, host: str, port: int, *, secret: str | None, liveness_timeout_s: float) -> None:
         demand_secret(host, secret)
         self._context: Context = zmq.Context()
-        self.socket = _new_socket(self._context, zmq.ROUTER, liveness_timeout_s)
+        self.socket = _new_socket(self._context, zmq.ROUTER)
         self.monitor = self.socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self._polled = [self.monitor, self.socket]
         if secret is not None:
@@ -165,15 +176,30 @@ class Listener:
             # Without these two, libzmq admits everyone whenever nobody answers at the gate.
             self.socket.zap_domain = _ZAP_DOMAIN
             self.socket.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
+        self._host = resolve(host)
+        self._ports: dict[float, int] = {}
+        forks.listening[self.socket] = set()
         try:
-            self.socket.bind(f"tcp://{resolve(host)}:{port or '*'}")
-        except zmq.ZMQError as error:
+            self.address = f"{self._host}:{self.port_for(liveness_timeout_s, wanted=port)}"
+        except ClusterError:
             self.close()
-            raise ClusterError(
-                f"cannot listen on {host}:{port}: {error}. See KVREF_HOST and KVREF_RENDEZVOUS."
-            ) from error
-        self.address = self.socket.get_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
-        forks.listening[self.socket] = {(resolve(host), int(self.address.rpartition(":")[2]))}
+            raise
+
+    def port_for(self, liveness_timeout_s: float, *, wanted: int = 0) -> int:
+        """Give the port whose connections have this deadline. A new one is `wanted`, or else any that is free."""
+        if liveness_timeout_s not in self._ports:
+            if len(self._ports) == LIVENESS_DEADLINES_MAX:
+                raise ClusterError(f"a job can use {LIVENESS_DEADLINES_MAX} different values of liveness_timeout_s")
+            _set_liveness(self.socket, liveness_timeout_s)
+            try:
+                self.socket.bind(f"tcp://{self._host}:{wanted or '*'}")
+            except zmq.ZMQError as error:
+                raise ClusterError(
+                    f"cannot listen on {self._host}:{wanted}: {error}. See KVREF_HOST and KVREF_RENDEZVOUS."
+                ) from error
+            port = self._ports[liveness_timeout_s] = int(self.socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+            forks.listening[self.socket].add((self._host, port))
+        return self._ports[liveness_timeout_s]
 
     def wait(self, timeout_s: float, pipes: Iterable[Pipes] = ()) -> list[Source]:
         """Return those of `pipes`, `monitor` and `socket` that can be read. Newcomers are admitted or refused here."""

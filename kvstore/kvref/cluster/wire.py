@@ -15,7 +15,7 @@ from kvref import dtypes
 from kvref.errors import ArgumentError, ClusterError, ClusterTimeoutError, MismatchError, PeerLostError
 from kvref.keys import MAX_KEY_LENGTH
 
-PROTOCOL = 1
+PROTOCOL = 2
 PEERS_MAX = 4096
 ITEMS_MAX = 1024
 ARRAYS_MAX = 16 * ITEMS_MAX
@@ -26,6 +26,7 @@ TEXT_MAX_CHARACTERS = 4000
 
 Host: TypeAlias = NDArray[Any]
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+Seconds: TypeAlias = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
 Text: TypeAlias = Annotated[str, msgspec.Meta(max_length=TEXT_MAX_CHARACTERS)]
 WireKey: TypeAlias = int | Annotated[str, msgspec.Meta(max_length=MAX_KEY_LENGTH)]
 ArraySpec: TypeAlias = tuple[str, Count]
@@ -200,6 +201,14 @@ class Register(Message):
     workers: Count
     servers: Count
     address: Text | None
+    progress_timeout_s: Seconds | None = None
+    """How long a worker has chosen to wait for the others."""
+
+
+class Waiting(Message):
+    """The rendezvous gives the job so much longer to assemble."""
+
+    left_s: float
 
 
 class Roster(Message):
@@ -213,6 +222,15 @@ class Hello(Message):
     workers: Count
     servers: Count
     wants_shared_memory: bool
+    liveness_timeout_s: Seconds | None = None
+    """The deadline that the worker has chosen for both ends of the connection. None leaves the server its own."""
+    was_redirected: bool = False
+
+
+class Redirect(Message):
+    """Greet the server again at this port, whose connections have the liveness deadline that was asked for."""
+
+    port: Count
 
 
 class Offer(Message):
@@ -230,6 +248,8 @@ class Welcome(Message):
 class Leave(Message):
     rank: Count
     for_good: bool
+    progress_timeout_s: Seconds | None = None
+    """How long the worker has chosen that servers wait for its return."""
 
 
 class Farewell(Message):
@@ -237,7 +257,7 @@ class Farewell(Message):
 
 
 FromWorker: TypeAlias = Request | Probe | Stuck | Abort | Register | Hello | Leave
-FromServer: TypeAlias = Answer | Status | Abort | Roster | Welcome | Farewell | Failure
+FromServer: TypeAlias = Answer | Status | Abort | Waiting | Roster | Redirect | Welcome | Farewell | Failure
 
 _FROM_WORKER: msgspec.msgpack.Decoder[FromWorker] = msgspec.msgpack.Decoder(FromWorker)
 _FROM_SERVER: msgspec.msgpack.Decoder[FromServer] = msgspec.msgpack.Decoder(FromServer)

@@ -75,7 +75,9 @@ class Trainer:
         self._plan = plan.resolve(offer, needs, requested, default=self.settings.update_on_kvstore)
 
         self._owns_store = isinstance(kvstore, str) and self._plan.uses_store
-        self._store = factory.create(str(kvstore), settings=self.settings) if self._owns_store else given
+        self._store = factory.create(str(kvstore), settings=settings) if self._owns_store else given
+        if self._store is not None:
+            self.settings = self._store.settings
         self._peers = self._store if offer is not None and offer.synchronous else None
         try:
             self._site = self._start(compression_params)

@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import shutil
+import socket
 import subprocess
 import textwrap
 import traceback
@@ -115,6 +116,15 @@ class Job:
 def job(fork, tmp_path):
     numbers = itertools.count()
     return lambda **options: Job(fork, tmp_path / f"job-{next(numbers)}", **options)
+
+
+@pytest.fixture
+def port():
+    """A loopback port that nothing else will take: it stays bound here, in a way that lets kvref listen on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """Reading a launcher's variables, and jobs that are started from them by hand."""
 
-import socket
-
 import numpy as np
 import pytest
 
@@ -83,15 +81,6 @@ def sum_ranks():
         store.init(0, total)
         store.pushpull(0, total)
     return store.rank, total.tolist()
-
-
-@pytest.fixture
-def port():
-    """A loopback port that nothing else will take: it stays bound here, in a way that lets kvref listen on it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
 
 
 def test_one_script_takes_every_role_from_dmlc_variables(fork, port):

@@ -78,7 +78,7 @@ def defaults_drift() -> None:
     from kvref import Settings
 
     @around("kvref.cluster:create")
-    def _(create: Any, type_name: str, settings: Any) -> Any:
+    def _(create: Any, type_name: str, settings: Any, *more: Any) -> Any:
         if fired(settings.workspace_limit_mb == Settings().workspace_limit_mb):
             settings = replace(settings, workspace_limit_mb=4000)
-        return create(type_name, settings)
+        return create(type_name, settings, *more)
