@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from . import sites
 from .joining import batch_dimension, blocks, concatenated, same
 from .observer import Observer
-from .patching import by_name, wrap
+from .patching import after_import, by_name, wrap
 from .tensors import digest, signs, tensors_in
 from .weights import is_a, is_wrapper
 
@@ -71,6 +71,14 @@ class Forward(TorchFunctionMode):
         wrap(torch.nn.functional, "batch_norm", self._batch_norm)
         for name in ("cross_entropy", "nll_loss"):
             wrap(torch.nn.functional, name, self._classification_loss)
+        for name in ("jit.trace", "jit.trace_module", "export.export"):
+            wrap(torch, name, self._export, needed_by=())
+        after_import("torch.onnx", lambda onnx: wrap(onnx, "export", self._export, needed_by=()))
+
+    def _export(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A model that is called only to record its graph is not being trained or used."""
+        with self._tape.paused():
+            return original(*args, **kwargs)
 
     @property
     def _now(self) -> tuple[int, int]:

@@ -74,6 +74,7 @@ class Redirected(Sandbox):
     def __init__(self, scratch: Path) -> None:
         super().__init__(scratch)
         self._writable = [str(self._shared), str(self._layers), linux.SHARED_MEMORY]
+        _use_for_temporary_files(self._new_folder())  # for the libraries that the server imports
 
     def enter(self, group: str) -> None:
         super().enter(group)
@@ -91,7 +92,6 @@ class Landlocked(Redirected):
         if self._in_shared_memory or not os.path.isdir(linux.SHARED_MEMORY):
             self._writable.remove(linux.SHARED_MEMORY)
         landlock.restrict(self._writable)
-        _use_for_temporary_files(self._new_folder())  # for the libraries that the server imports
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "in_shared_memory": self._in_shared_memory}

@@ -1,0 +1,88 @@
+"""`kvproof script` on a script that writes in every way, on each kind of machine."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+KVPROOF = Path(sys.executable).with_name("kvproof")
+TRAIN = (HERE.parent / "corpus" / "plain_ddp.py").read_text()
+WRITERS = HERE / "other_writers.py"
+SAVES = """
+import other_writers, safetensors.torch, tokenizers
+if not rank:
+    other_writers.main()
+    safetensors.torch.save_file({"w": torch.ones(1)}, "model.safetensors")
+    assert safetensors.torch.load_file("model.safetensors")["w"] == 1
+    torch.save({"w": torch.ones(1)}, "saved.pt")
+    assert torch.load("saved.pt", mmap=True)["w"] == 1
+    tokenizers.Tokenizer(tokenizers.models.BPE()).save("tokenizer.json")
+    tokenizers.Tokenizer.from_file("tokenizer.json")
+    for _ in torch.utils.data.DataLoader(range(2), num_workers=1):
+        pass
+torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(f"traced{rank}.pt")
+torch.jit.load(f"traced{rank}.pt")
+"""
+
+
+@pytest.fixture(scope="module")
+def python(python_with):
+    return str(python_with("transformers==5.27.1", "accelerate==1.16.0", "lightning==2.6.6", on_torch=True))
+
+
+def check(home, python, opening, *words):
+    """Return the command's outcome, and its record. No file of the user's may have changed, and none be left."""
+    files = runpy.run_path(str(WRITERS))["files"]() | dict.fromkeys(("saved.pt", "traced0.pt", "checkpoint.pt"), "mine")
+    text = TRAIN.replace("torch.manual_seed(0)\n", f"{opening}\ntorch.manual_seed(0)\n")
+    home.fill(files | {"train.py": text, WRITERS.name: WRITERS.read_text()})
+    before, out = home.state(), home.folder.with_name("out")
+    reach = [python, *Path(python).parents[2].iterdir()] if python != sys.executable else []
+    done = home.run(
+        KVPROOF, "script", "train.py", "--python", python, "--steps", "3", "--out", out, *words, reach=reach
+    )
+    assert home.state() == before
+    assert not list(home.temporary.iterdir())
+    return done, json.loads((out / "results.json").read_text()) if (out / "results.json").exists() else None
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    ("traits", "protection"),
+    [
+        ("root", "overlay mount"),
+        ("user", "overlay mount"),
+        ("root,container", "Landlock"),
+        ("user,container", "Landlock"),
+    ],
+)
+def test_the_script_is_judged_and_no_file_changes(home_on, python, traits, protection):
+    done, record = check(home_on(traits), python, SAVES)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "3 steps match one device" in done.stdout
+    [note] = [note for note in record["run"]["notes"] if note.startswith("The script ran")]
+    assert [each for each in ("overlay mount", "Landlock") if each in note] == [protection]
+
+
+@pytest.mark.frameworks
+def test_a_crash_that_a_refused_write_may_explain_is_no_failure(home_on, python):
+    opening = "import subprocess\nif world > 1: subprocess.run(['rm', '-f', 'saved.pt'], check=True)"
+    done, record = check(home_on("user,container"), python, opening)
+    assert done.returncode == 3, done.stdout + done.stderr
+    assert "--allow-writes" in done.stdout
+    assert {result["verdict"] for result in record["results"]} == {"error", "skip"}
+
+
+def test_with_no_protection_the_check_is_refused_and_the_flag_named(home_on):
+    done, record = check(home_on("user,container,old-kernel"), sys.executable, "open('saved.pt', 'w')")
+    assert (done.returncode, record) == (2, None)
+    assert "--allow-unprotected" in done.stderr and "no overlay" in done.stderr and "no Landlock" in done.stderr
+
+
+@pytest.mark.frameworks
+def test_an_unprotected_check_says_so(home_on, python):
+    done, _ = check(home_on("user,container,old-kernel"), python, "open('saved.pt', 'w')", "--allow-unprotected")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "unprotected" in done.stdout and "discarded" not in done.stdout
