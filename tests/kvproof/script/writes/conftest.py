@@ -18,7 +18,7 @@ class Home:
     """A user's home, with a project in it, on a machine with some of the traits that machine.py knows."""
 
     def __init__(self, folder, traits):
-        self.folder, self.traits = folder / "home é", traits
+        self.folder, self.traits = folder / "home é", traits + ",own-shm"
         self.project, self.temporary = self.folder / "project", folder / "tmp"
         self.project.mkdir(parents=True)
         self.temporary.mkdir()
@@ -62,7 +62,7 @@ def home_on():
     def make(traits):
         if os.geteuid() != 0 and ("user" not in traits or "volume" in traits):
             pytest.skip("needs root")
-        folders.append(Path(tempfile.mkdtemp(prefix="kv")).resolve())
+        folders.append(Path(tempfile.mkdtemp(prefix="k,: ")).resolve())
         return Home(folders[-1], traits)
 
     yield make

@@ -36,6 +36,8 @@ def in_child(work, *arguments):
 
 
 sys.dont_write_bytecode = True
+if "LANDLOCK_VERSION" in os.environ:  # asked for no more than an old kernel offers, a new one behaves like that
+    sandbox.landlock.version = lambda: int(os.environ["LANDLOCK_VERSION"])
 with scratch_folder() as folder:
     Path(folder, "shared").mkdir()
     in_child(serve, folder, sys.argv[1], sys.argv[2:])

@@ -1,7 +1,8 @@
 """Runs a command as on another kind of machine: python machine.py TRAIT,... [PATH_TO_REACH ...] -- COMMAND
 
 `user` drops root's rights. `container` forbids namespaces and mounts, as Docker's default does. `old-kernel` hides
-Landlock. `no-admin` is root without the right to mount. `volume` mounts a file system on ./data.
+Landlock. `no-admin` is root without the right to mount. `volume` mounts a file system on ./data. `own-shm` gives it
+an empty /dev/shm, so that no other program's file decides a test.
 """
 
 import ctypes
@@ -51,11 +52,13 @@ def open_the_way(paths):
 def main():
     dashes = sys.argv.index("--")
     traits, paths, command = sys.argv[1].split(","), sys.argv[2:dashes], sys.argv[dashes + 1 :]
-    if os.geteuid() == 0 and {"user", "volume"} & set(traits):
+    if os.geteuid() == 0 and {"user", "volume", "own-shm"} & set(traits):
         call("unshare", NEW_MOUNTS)
         call("mount", None, "/", None, ALL_PRIVATE, None)
         if "volume" in traits:
             call("mount", "data", "data", None, BIND_ALL, None)
+        if "own-shm" in traits:
+            call("mount", "tmpfs", "/dev/shm", "tmpfs", 0, None)
         if "user" in traits:
             open_the_way(paths)
             os.setgroups([])

@@ -1,6 +1,7 @@
 """The sandbox by itself, on each kind of machine. What a program sees is compared with a run for real."""
 
 import json
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ CALLS, WRITERS = HERE / "python_calls.py", HERE / "other_writers.py"
 FILES = {CALLS: runpy.run_path(str(CALLS))["FILES"], WRITERS: runpy.run_path(str(WRITERS))["files"]()}
 OVERLAID = ["root", "root,volume", "no-admin", "user", "user,volume"]
 LANDLOCKED = ["root,container", "user,container"]
+LANDLOCKS = [*((traits, {}) for traits in LANDLOCKED), ("user,container", {"LANDLOCK_VERSION": "1"})]
 
 
 def furnished(home, program):
@@ -47,18 +49,38 @@ def test_over_an_overlay_each_run_sees_its_own_writes_as_if_they_were_real(home_
     assert output == 2 * for_real(home_on(traits), program)
 
 
-@pytest.mark.parametrize("traits", LANDLOCKED)
-def test_under_landlock_pythons_own_calls_work_as_if_they_were_real(home_on, traits):
-    told, output, errors = inside(furnished(home_on(traits), CALLS), CALLS, CALLS)
+def test_files_of_another_group_can_be_changed_over_an_overlay(home_on):
+    """The kernel cannot copy a file whose group the user's namespace does not know."""
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+    home = furnished(home_on("user"), CALLS)
+    for path in home.folder.rglob("*"):
+        os.chown(path, -1, 1234)
+    told, output, errors = inside(home, CALLS)
+    assert (told["kind"], errors, output) == ("overlay", "", for_real(home_on("user"), CALLS))
+
+
+@pytest.mark.parametrize("traits", ["root", "user", *LANDLOCKED])
+def test_a_file_in_shared_memory_is_the_users_too(home_on, traits):
+    home = home_on(traits)
+    home.fill({"harm.py": "import os; os.system('echo lost > /dev/shm/mine; cat /dev/shm/mine')"})
+    commands = 'echo precious > /dev/shm/mine; "$@"; cat /dev/shm/mine; rm /dev/shm/mine'
+    done = home.run("/bin/sh", "-c", commands, "-", sys.executable, HERE / "inside.py", "required", "harm.py")
+    assert done.stdout.splitlines()[1:] == ["precious" if "container" in traits else "lost", "precious"]
+
+
+@pytest.mark.parametrize(("traits", "variables"), LANDLOCKS)
+def test_under_landlock_pythons_own_calls_work_as_if_they_were_real(home_on, traits, variables):
+    told, output, errors = inside(furnished(home_on(traits), CALLS), CALLS, CALLS, **variables)
     assert (told["kind"], errors) == ("landlock", "")
     assert "Operation not permitted" in told["problems"]["overlay"]
     assert output == 2 * for_real(home_on(traits), CALLS)
 
 
-@pytest.mark.parametrize("traits", LANDLOCKED)
-def test_landlock_refuses_what_is_not_redirected(home_on, traits):
+@pytest.mark.parametrize(("traits", "variables"), LANDLOCKS)
+def test_landlock_refuses_what_is_not_redirected(home_on, traits, variables):
     home = furnished(home_on(traits), WRITERS)
-    told, output, errors = inside(home, WRITERS, XDG_CACHE_HOME=str(home.folder))
+    told, output, errors = inside(home, WRITERS, XDG_CACHE_HOME=str(home.folder), **variables)
     assert told["kind"] == "landlock"
     assert "Permission denied" in errors and "Traceback" not in errors
     assert "shell/deleted b'precious'" in output and "\nmapped b'AAAcious'" in output

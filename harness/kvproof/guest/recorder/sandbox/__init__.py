@@ -29,7 +29,7 @@ def _write_to_canary(scratch: Path, sandbox: Sandbox) -> None:
     commands = "chmod 0 changed; echo > changed; mv renamed other; rm removed; mkdir new; echo seen > seen; cat seen"
     done = subprocess.run(["/bin/sh", "-c", commands], cwd=scratch / "canary", capture_output=True)
     if sandbox.shows_all_writes and done.stdout != b"seen\n":
-        raise OSError(f"a write did not reach it: {done.stderr.decode(errors='replace').strip()}")
+        raise OSError(f"a write did not reach it: {done.stderr.decode(errors='replace').splitlines()[0]}")
 
 
 def _in_child(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:

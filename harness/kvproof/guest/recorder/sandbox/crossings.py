@@ -1,7 +1,8 @@
-"""Lets Python rename and link where only the overlays are in the way.
+"""Lets Python rename and link where only the sandbox is in the way.
 
-One real file system may lie under several overlays, and in a user namespace an overlay cannot rename a real folder.
-The kernel then answers as it does between two disks. `mv` copies in that case, and so do these.
+One real file system may lie under several overlays, in a user namespace an overlay cannot rename a real folder, and
+Landlock's first version lets nothing change folders. The kernel then answers as it does between two disks. `mv` copies
+in that case, and so do these.
 """
 
 from __future__ import annotations

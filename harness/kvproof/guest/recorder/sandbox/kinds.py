@@ -88,10 +88,15 @@ class Landlocked(Redirected):
 
     def __init__(self, scratch: Path) -> None:
         super().__init__(scratch)
-        self._in_shared_memory = landlock.users_file_in_shared_memory()
+        self._in_shared_memory = landlock.users_file_in_shared_memory(str(scratch))
         if self._in_shared_memory or not os.path.isdir(linux.SHARED_MEMORY):
             self._writable.remove(linux.SHARED_MEMORY)
         landlock.restrict(self._writable)
+
+    def enter(self, group: str) -> None:
+        super().enter(group)
+        if landlock.version() == 1:  # it lets nothing move between two folders
+            crossings.bridge(linux.mount_points())
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "in_shared_memory": self._in_shared_memory}
@@ -110,7 +115,7 @@ class Overlaid(Sandbox):
         self._identity, self._cwd = namespaces.Identity(), os.getcwd()
         privileged = self._identity.privileged
         if surveyed is None:
-            wanted = stand_ins.survey(places, self._identity.is_foreign, privileged=privileged)
+            wanted = stand_ins.survey(places, self._identity.is_foreign, privileged=privileged, scratch=scratch)
         else:
             wanted = stand_ins.StandIns(*map(set, surveyed))
         self.learnt = {"surveyed": [sorted(wanted.folders), sorted(wanted.copies)]}

@@ -22,12 +22,13 @@ def version() -> int:
     return linux.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION, label="landlock_create_ruleset")
 
 
-def users_file_in_shared_memory() -> str:
+def users_file_in_shared_memory(scratch: str) -> str:
     """Return a file or folder there that the script could harm, if there is one.
 
     A loader's workers must create files there, and Landlock cannot allow that while it protects the existing ones.
     """
     for folder, folders, files in os.walk(linux.SHARED_MEMORY):
+        folders[:] = [name for name in folders if os.path.join(folder, name) != scratch]
         for path in (os.path.join(folder, name) for name in files + folders):
             with contextlib.suppress(FileNotFoundError):
                 is_segment = os.path.isfile(path) and _SEGMENT.fullmatch(os.path.relpath(path, linux.SHARED_MEMORY))

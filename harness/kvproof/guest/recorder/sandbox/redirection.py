@@ -162,7 +162,12 @@ class Redirection:
         return original(place, flags, mode, **keywords)
 
     def _truncate(self, original: Callable[..., None], path: Any, length: int) -> None:
-        original(path if isinstance(path, int) else self._shadow.to_write(self._shadow.find(path)), length)
+        """Go through a descriptor, since on old kernels the filter refuses all truncation by name."""
+        descriptor = os.dup(path) if isinstance(path, int) else os.open(path, os.O_WRONLY)
+        try:
+            original(descriptor, length)
+        finally:
+            os.close(descriptor)
 
     def _create(self, original: Callable[..., None], path: Any, *args: Any, **keywords: Any) -> None:
         original(self._shadow.to_create_new(self._find(path, keywords, follow=False)), *args, **keywords)
@@ -183,15 +188,12 @@ class Redirection:
         self._shadow.remove(self._find(path, keywords, follow=False), original, folder=folder)
 
     def _to_change(self, path: Any, keywords: dict[str, Any]) -> str | None:
-        """Return the copy whose mode, owner or times are to change. That of a link, or an open file, is left alone."""
+        """Return the copy whose mode, owner or times are to change. Links, devices and pipes are left alone."""
         entry = self._find(path, keywords)
         if not mode_of(entry.current) and not isinstance(path, int):
             raise error(errno.ENOENT)
-        is_left = (
-            not mode_of(entry.current)
-            or os.path.islink(entry.path)
-            or entry.path.startswith(("/proc/", "/sys/", "/dev/"))
-        )
+        is_special = entry.copy == entry.path and entry.path.startswith(("/proc/", "/sys/", "/dev/"))
+        is_left = is_special or not mode_of(entry.current) or os.path.islink(entry.path)
         return None if is_left else self._shadow.to_change(entry)
 
     def _change(self, original: Callable[..., None], path: Any, *args: Any, **keywords: Any) -> None:

@@ -19,6 +19,7 @@ from typing import Any
 from . import linux, seccomp
 
 _MAX_LINKS = 40
+_UNFINISHED = ".kvproof-copy-"
 _KERNEL_FOLDERS = ("/proc", "/sys")
 real = SimpleNamespace(**vars(os))  # as they are before the redirection
 
@@ -119,7 +120,7 @@ class Shadow:
         if folder.current != folder.copy and mode_of(folder.copy):
             found = {name: each for name, each in found.items() if not self.inside(folder, name).is_hidden}
             with real.scandir(folder.copy) as listing:
-                found.update((each.name, each) for each in listing)
+                found.update((each.name, each) for each in listing if not each.name.startswith(_UNFINISHED))
         return found
 
     def to_create(self, entry: Entry) -> str:
@@ -161,7 +162,7 @@ class Shadow:
                 real.mkdir(folder)
 
     def _copy(self, entry: Entry, keep: bool) -> None:
-        status, unfinished = real.lstat(entry.path), f"{self._removed}/{os.urandom(8).hex()}"
+        status, unfinished = real.lstat(entry.path), f"{os.path.dirname(entry.copy)}/{_UNFINISHED}{os.urandom(8).hex()}"
         if stat.S_ISLNK(status.st_mode):
             real.symlink(real.readlink(entry.path), unfinished)
         else:

@@ -116,12 +116,12 @@ def _affordable(paths: list[str]) -> Iterator[str]:
                 yield path
 
 
-def survey(places: Sequence[str], is_foreign: Callable[[str], bool], *, privileged: bool) -> StandIns:
+def survey(places: Sequence[str], is_foreign: Callable[[str], bool], *, privileged: bool, scratch: Path) -> StandIns:
     """`places` are paths that the script is likely to use. Call this outside the namespace, where ids are real."""
     starts = [(0, _folder_of(place)) for place in places]
     starts += [(_TO_VARIABLES, _folder_of(value)) for value in os.environ.values() if os.path.isdir(value)]
     starts = [(_TO_ROOT if folder == "/" else distance, folder) for distance, folder in starts]
-    holds_mounts = {str(folder) for point in linux.mount_points() for folder in (Path(point), *Path(point).parents)}
+    never_copied = {str(each) for path in (scratch, *map(Path, linux.mount_points())) for each in (path, *path.parents)}
     rebuilt = {str(folder) for point in linux.mount_points() for folder in Path(point).parents}
     if privileged:  # root's overlay copies anything, so only the shared memory needs stand-ins
         starts, rebuilt = [], set()
@@ -134,7 +134,7 @@ def survey(places: Sequence[str], is_foreign: Callable[[str], bool], *, privileg
         for entry in entries if distance < _NEAR else []:
             with contextlib.suppress(OSError):
                 if folder in rebuilt:
-                    is_stuck = distance <= _TO_PARENT and entry.path not in holds_mounts
+                    is_stuck = distance <= _TO_PARENT and entry.path not in never_copied
                 else:
                     is_stuck = not entry.is_dir(follow_symlinks=False) and is_foreign(entry.path)
                 if is_stuck and _may_change(entry.path, folder):
