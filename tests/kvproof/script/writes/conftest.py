@@ -60,7 +60,7 @@ def home_on():
     folders = []
 
     def make(traits):
-        if os.geteuid() != 0 and ("user" not in traits or "volume" in traits):
+        if os.geteuid() != 0 and not set(traits.split(",")) <= {"user", "container", "old-kernel"}:
             pytest.skip("needs root")
         folders.append(Path(tempfile.mkdtemp(prefix="k,: ")).resolve())
         return Home(folders[-1], traits)

@@ -2,7 +2,8 @@
 
 `user` drops root's rights. `container` forbids namespaces and mounts, as Docker's default does. `old-kernel` hides
 Landlock. `no-admin` is root without the right to mount. `volume` mounts a file system on ./data. `own-shm` gives it
-an empty /dev/shm, so that no other program's file decides a test.
+an empty /dev/shm, so that no other program's file decides a test. `layered` puts TMPDIR on an overlay, as a container
+does.
 """
 
 import ctypes
@@ -49,6 +50,17 @@ def open_the_way(paths):
                     call("mount", entry, folder / entry.name, None, BIND_ALL, None)
 
 
+def layer_over(folder):
+    lower, owner = os.open(folder, os.O_RDONLY), folder.stat()
+    call("mount", "tmpfs", folder, "tmpfs", 0, None)
+    layers = f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}"
+    for name in ("upper", "work"):
+        os.mkdir(f"{layers}/{name}")
+    os.chown(f"{layers}/upper", owner.st_uid, owner.st_gid)
+    options = f"lowerdir=/proc/self/fd/{lower},upperdir={layers}/upper,workdir={layers}/work"
+    call("mount", "overlay", folder, "overlay", 0, options)
+
+
 def main():
     dashes = sys.argv.index("--")
     traits, paths, command = sys.argv[1].split(","), sys.argv[2:dashes], sys.argv[dashes + 1 :]
@@ -59,6 +71,8 @@ def main():
             call("mount", "data", "data", None, BIND_ALL, None)
         if "own-shm" in traits:
             call("mount", "tmpfs", "/dev/shm", "tmpfs", 0, None)
+        if "layered" in traits:
+            layer_over(Path(os.environ["TMPDIR"]))
         if "user" in traits:
             open_the_way(paths)
             os.setgroups([])

@@ -11,7 +11,7 @@ import pytest
 HERE = Path(__file__).parent
 CALLS, WRITERS = HERE / "python_calls.py", HERE / "other_writers.py"
 FILES = {CALLS: runpy.run_path(str(CALLS))["FILES"], WRITERS: runpy.run_path(str(WRITERS))["files"]()}
-OVERLAID = ["root", "root,volume", "no-admin", "user", "user,volume"]
+OVERLAID = ["root", "root,volume", "no-admin", "user", "user,volume", "user,layered"]
 LANDLOCKED = ["root,container", "user,container"]
 LANDLOCKS = [*((traits, {}) for traits in LANDLOCKED), ("user,container", {"LANDLOCK_VERSION": "1"})]
 
