@@ -69,7 +69,7 @@ def _lines(results: list[Result], limit: int) -> Markup:
             f'<li id="{pages.anchor(result.id)}"><b>{pages.SIGNS[result.verdict]} {result.verdict}</b> '
             f"<code>{escape(printable(result.id))}</code> <span>{escape(words)}</span></li>"
         )
-    return Markup("\n".join(lines))
+    return Markup("".join(lines))
 
 
 def _square(result: Result | None) -> str:

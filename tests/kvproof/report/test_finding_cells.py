@@ -229,6 +229,24 @@ def test_a_grid_keeps_its_headings_while_it_scrolls(visit, folder, width, file, 
         assert cell.evaluate(uncovered)
 
 
+def test_of_too_many_matches_the_one_with_the_very_id_is_shown(visit, tmp_path, result_of, record_of):
+    results = [*(result_of(f"a.b[{n}]") for n in range(1001)), result_of("a.b")]
+    publish(record_of(results), tmp_path)
+    page = visit(tmp_path / "index.html")
+    page.fill("input", results[-1].id)
+    assert page.inner_text("output") == "1,002 of 1,002 cells; 1,000 shown"
+    assert page.locator("#passes li").last.is_visible()
+
+
+def test_a_failure_that_is_found_alone_is_unfolded_until_the_filter_is_cleared(visit, folder):
+    page = visit(folder / "report" / "index.html")
+    unfolded = page.locator(".cell[open]").count()
+    find(page, LAST_FAILURE)
+    assert f"n{FAILURES - 1}" in page.inner_text(".replay:visible")
+    find(page, "")
+    assert page.locator(".cell[open]").count() == unfolded
+
+
 def test_a_large_run_costs_a_few_hundred_bytes_for_each_cell(result_of, record_of):
     compared = {"weights": 120, "gradients": 120}
     results = [

@@ -15,6 +15,8 @@ const filter = document.getElementById("filter");
 const [search, verdict, count] = filter.children;
 const found = document.getElementById("found");
 const FOUND_AT_ONCE = 200;
+const MOST_SHOWN = 1000;  // the first letter typed matches every cell, and laying out 20,000 takes seconds
+const MOST_UNFOLDED = 5;
 const openedByFilter = new Set();
 let contents;
 
@@ -32,13 +34,14 @@ function readIndex() {
 function readPage() {
   const item = (element, verdicts) => {
     const inherited = element.closest("[data-words]")?.dataset.words ?? "";
-    return {element, verdicts, words: `${element.textContent} ${inherited}`.toLowerCase()};
+    return {element, verdicts, id: element.querySelector("code")?.textContent, words: `${element.textContent} ${inherited}`.toLowerCase()};
   };
+  const square = link => ({square: link.parentElement, cell: document.getElementById(link.getAttribute("href").slice(1))});
   return {
     indexed: readIndex(),
     cells: all("[data-cells]").flatMap(list => all("[id]", list).map(cell => item(cell, list.dataset.cells))),
     rows: all("[data-verdicts]").map(row => item(row, row.dataset.verdicts)),
-    sheetRows: all("#cells tbody tr").map(element => ({element, links: all("a", element)})),
+    sheetRows: all("#cells tbody tr").map(element => ({element, squares: all("a", element).map(square)})),
     groups: all("[data-group]"),
   };
 }
@@ -51,10 +54,8 @@ function foundLine(cell) {
   return line;
 }
 
-function listFound(cells) {
+function listFound(waiting) {
   const [list, more] = all("ul, button", found);
-  const exact = cell => cell.id.toLowerCase() === search.value.trim().toLowerCase();
-  const waiting = cells.sort((one, other) => exact(other) - exact(one));
   list.replaceChildren();
   more.onclick = () => {
     list.append(...waiting.splice(0, FOUND_AT_ONCE).map(foundLine));
@@ -72,31 +73,39 @@ function applyFilter() {
   if (!active && !contents) return;
   const {indexed, cells, rows, sheetRows, groups} = contents ??= readPage();
   const matches = item => item.verdicts.includes(verdict.value) && wanted.every(word => item.words.includes(word));
+  const typed = search.value.trim();
+  const exactFirst = (one, other) => (other.id === typed) - (one.id === typed);
+  const [hits, listed] = [cells, indexed].map(own => active ? own.filter(matches).sort(exactFirst) : []);
+  const shown = new Set(hits.slice(0, MOST_SHOWN).map(cell => cell.element));
   const occupied = new Set();
-  const show = (element, shown) => {
-    element.toggleAttribute("hidden", !shown);
-    for (let node = element; shown && node && !occupied.has(node); node = node.parentElement) occupied.add(node);
-    return shown;
+  const show = (element, matching) => {
+    element.toggleAttribute("hidden", active && !matching);
+    for (let node = element; matching && node && !occupied.has(node); node = node.parentElement) occupied.add(node);
   };
-  const shownCells = cells.filter(cell => show(cell.element, matches(cell)));
-  const shownRows = rows.filter(row => show(row.element, matches(row)));
-  const anchors = new Set(shownCells.map(cell => `#${cell.element.id}`));
-  for (const {element, links} of sheetRows) {
-    const lit = links.filter(link => !link.parentElement.classList.toggle("unmatched", !anchors.has(link.getAttribute("href"))));
-    show(element, lit.length > 0);
+  const unfold = (element, open) => {
+    if (open && element.open === false) openedByFilter.add(Object.assign(element, {open: true}));
+    if (!open && openedByFilter.delete(element)) element.open = false;
+  };
+  for (const {element} of cells) {
+    show(element, shown.has(element));
+    unfold(element, shown.has(element) && shown.size <= MOST_UNFOLDED);
+  }
+  const otherHits = new Set(active ? rows.filter(matches) : []);
+  for (const row of rows) show(row.element, otherHits.has(row));
+  const matching = new Set(hits.map(cell => cell.element));
+  for (const {element, squares} of sheetRows) {
+    show(element, squares.some(({cell}) => shown.has(cell)));
+    for (const {square, cell} of squares) square.classList.toggle("unmatched", active && !matching.has(cell));
   }
   for (const group of groups) {
     group.toggleAttribute("hidden", active && !occupied.has(group));
-    if (active && occupied.has(group)) {
-      if (group.open === false) openedByFilter.add(Object.assign(group, {open: true}));
-    } else if (openedByFilter.delete(group)) {
-      group.open = false;
-    }
+    unfold(group, occupied.has(group));
   }
-  const listed = active ? indexed.filter(matches) : [];
-  const hits = shownCells.length + listed.length;
-  const others = hits === 0 && shownRows.length > 0 ? `; other rows: ${figure(shownRows.length)}` : "";
-  count.value = active ? `${figure(hits)} of ${figure(cells.length + indexed.length)} cells${others}` : "";
+  const total = hits.length + listed.length;
+  let words = `${figure(total)} of ${figure(cells.length + indexed.length)} cells`;
+  if (hits.length > shown.size) words += `; ${figure(shown.size)} shown`;
+  if (total === 0 && otherHits.size > 0) words += `; other rows: ${figure(otherHits.size)}`;
+  count.value = active ? words : "";
   if (found) listFound(listed);
 }
 
