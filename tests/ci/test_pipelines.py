@@ -57,6 +57,37 @@ def test_collect_keeps_what_arrived_and_fails_for_a_runner_that_left_nothing(tmp
     assert "history of 2 runs" in (tmp_path / "site" / "index.html").read_text()
 
 
+def test_collect_removes_last_night_s_reports_and_no_file_of_the_user_s(tmp_path):
+    latest, sample = tmp_path / "site" / "latest", CI.parent / "tests" / "release" / "format-1" / "report"
+    for name in ("silent", "blocked"):
+        shutil.copytree(sample, latest / name)
+    shutil.copytree(sample, tmp_path / "reports" / "blocked")
+    theirs = [latest / "silent" / "notes.md", latest / "blocked" / "summary.md"]
+    for file in theirs:
+        file.write_text("mine")
+
+    night = call(CI / "collect", tmp_path / "reports", tmp_path / "archive", tmp_path / "site", "blocked", "silent")
+
+    assert night.returncode == 2
+    assert str(theirs[1]) in night.stderr
+    assert [file.read_text() for file in theirs] == ["mine", "mine"]
+    assert list((latest / "silent").iterdir()) == theirs[:1]
+
+
+def test_nightly_removes_an_earlier_search_and_no_file_of_the_user_s(tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    real = f'[ $1 != clean ] || exec "{sys.executable}" -m kvproof "$@"'
+    for name, script in {"pip": "", "python": "", "kvproof": real}.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("KVPROOF_VENV", str(tmp_path))
+    search = shutil.copytree(CI.parent / "tests" / "release" / "format-1" / "report", tmp_path / "out" / "explore")
+    (search / "notes.md").touch()
+
+    assert call(CI / "nightly", "--out", tmp_path / "out").returncode == 0
+    assert [file.name for file in search.iterdir()] == ["notes.md"]
+
+
 @pytest.mark.parametrize(
     ("run", "explore", "status"), [(0, 0, 0), (0, 1, 1), (0, 3, 3), (1, 3, 1), (3, 1, 1), (3, 0, 3), (2, 0, 2)]
 )

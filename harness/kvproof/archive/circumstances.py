@@ -79,7 +79,7 @@ def _of_target(run: Run, name: str, *, script: bool) -> Iterator[tuple[Side, str
         yield "code", f"convention {convention}", choice
 
 
-def _script_command(replay: str) -> tuple[str, str]:
+def script_command(replay: str) -> tuple[str, str]:
     """Return a script's path with kvproof's options for it, and its own arguments. Release 1.0 kept them only here."""
     try:
         words = shlex.split(replay)[2:]
@@ -95,7 +95,7 @@ def _script_command(replay: str) -> tuple[str, str]:
 
 def _options(runs: list[Run], sample: Result) -> Options:
     """Return the options under which the target of `sample` was judged."""
-    command, arguments = _script_command(sample.replay) if is_script(sample) else ("", "")
+    command, arguments = script_command(sample.replay) if is_script(sample) else ("", "")
     facts: list[tuple[Side, str, object]] = [("options", "command", command)]
     for run in [run for run in runs if sample.target in run.environment.targets] or runs:
         facts.append(("options", "arguments", run.arguments or arguments))

@@ -1,10 +1,16 @@
 """The files that results point to, which travel with their record."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+from msgspec.structs import replace
+
+from kvproof.archive.folder import Folder
+from kvproof.model.errors import UsageError
 from kvproof.model.record import Result
-from kvproof.model.storage import write_atomically
+from kvproof.model.storage import digest
+
+EVIDENCE_FOLDER = "evidence"
 
 
 def evidence_file(folder: Path, name: str) -> Path | None:
@@ -25,6 +31,23 @@ def present_evidence(results: Iterable[Result], folder: Path) -> dict[str, Path]
     return {name: file for name in sorted(names) if (file := evidence_file(folder, name))}
 
 
-def copy_evidence(files: dict[str, Path], folder: Path) -> None:
-    for name, file in files.items():
-        write_atomically(folder / name, file.read_bytes())
+def read_evidence(results: Iterable[Result], folder: Path) -> dict[str, bytes]:
+    return {name: file.read_bytes() for name, file in present_evidence(results, folder).items()}
+
+
+def attach_evidence(results: Sequence[Result], files: Mapping[str, tuple[str, bytes]], out: Path) -> list[Result]:
+    """Write the evidence below `out`, and return the results, pointing to it.
+
+    `files` gives a file's name and content by the id of its result. No file that is there already is replaced.
+    """
+    try:
+        names = Folder(out).add((f"{EVIDENCE_FOLDER}/{name}", content) for name, content in files.values())
+    except OSError as error:
+        raise UsageError(f"{error.filename or out}: cannot write the evidence: {error.strerror}") from error
+    written = dict(zip(files, names, strict=True))
+    return [
+        replace(result, evidence=written[result.id], evidence_sha256=digest(files[result.id][1]))
+        if result.id in written
+        else replace(result, evidence="", evidence_sha256="")
+        for result in results
+    ]

@@ -1,19 +1,23 @@
 """Joins the shards of one run, or whole runs that have no cell in common, into one record."""
 
 import hashlib
+import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from itertools import pairwise
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from kvproof.archive.evidence import copy_evidence, evidence_file
+from kvproof.archive import likeness
+from kvproof.archive.evidence import evidence_file
+from kvproof.archive.scripts import told_apart, with_arguments
 from kvproof.model.cell import WorldKey
 from kvproof.model.errors import UsageError
-from kvproof.model.record import Result, Run, RunRecord, load_record
+from kvproof.model.record import RECORD_NAME, Result, Run, RunRecord, load_record, running_s
 
 _MOST_SHARDS = 10_000
 _FLAGS_OF_A_RUN = ("--config", "--python", "--fault", "--require-gpus")
@@ -25,33 +29,45 @@ class _Part:
     record: RunRecord
 
 
-def merge(sources: Sequence[Path], out: Path, *, name: str | None = None) -> RunRecord:
-    """Return the joined record, and copy its evidence to `out`.
+@dataclass(frozen=True)
+class Merged:
+    record: RunRecord
+    evidence: dict[str, tuple[str, bytes]]  # a file's name and content, by the id of its result
 
-    A shard that is missing or unreadable becomes an `error` result, and so do worlds that no shard ran. Records that
-    do not belong together raise `UsageError`, and then nothing is written.
+
+def merge(
+    sources: Sequence[Path], out: Path, *, name: str | None = None, stale_after: timedelta = likeness.STALE_AFTER
+) -> Merged:
+    """Join records for a report in `out`. Nothing is written.
+
+    A shard that is missing, unreadable or stale becomes an `error` result, and so do shards that ran unlike software
+    and worlds that no shard ran. Between whole runs, age and software are noted. Records that do not belong together
+    raise `UsageError`.
     """
     parts, unreadable = _read(sources)
     for part in parts:
-        if part.folder.resolve() == out.resolve():
+        if os.path.realpath(part.folder / RECORD_NAME) == os.path.realpath(out / RECORD_NAME):
             raise UsageError(f"{out} holds one of the records to join, which would be overwritten. Name another --out.")
+    parts = list(map(_Part, [part.folder for part in parts], told_apart([part.record for part in parts])))
     _refuse_strangers(parts)
     parts.sort(key=lambda part: part.record.run.shard.index if part.record.run.shard else 0)
-    results, files = _gather(parts)
-    results += _losses(parts, unreadable)
-    try:
-        copy_evidence(files, out)
-    except OSError as error:
-        raise UsageError(f"{error.filename}: cannot copy the evidence: {error.strerror}") from error
-    run = _joined_run([part.record.run for part in parts], name)
-    return RunRecord(run=run, results=results, faults=[fault for part in parts for fault in part.record.faults])
+    labelled = _labelled(parts)
+    results = [result for part in parts for result in part.record.results] + list(_losses(parts, unreadable))
+    notes = _notes(labelled)
+    if parts[0].record.run.shard:
+        results += _misfits(labelled, stale_after)
+    else:
+        notes += _differences(labelled, stale_after)
+    run = _joined_run([part.record.run for part in parts], name, notes)
+    record = RunRecord(run=run, results=results, faults=[fault for part in parts for fault in part.record.faults])
+    return Merged(record, _evidence(parts))
 
 
 def _read(sources: Sequence[Path]) -> tuple[list[_Part], list[str]]:
     parts, unreadable = [], []
     for source in sources:
         try:
-            parts.append(_Part(source if source.is_dir() else source.parent, load_record(source)))
+            parts.append(_Part(source if source.is_dir() else source.parent, with_arguments(load_record(source))))
         except UsageError as error:
             unreadable.append(str(error))
     if not parts:
@@ -68,7 +84,9 @@ def _refuse_strangers(parts: list[_Part]) -> None:
         shared["name"] = lambda run: run.name
         shared["commit"] = lambda run: run.environment.commit
         shared["seed"] = lambda run: str(run.seed)
-        shared["matrix"] = lambda run: run.shard and run.shard.matrix
+        shared["digest of the matrix (config, flags and kvproof's release)"] = lambda run: (
+            run.shard and run.shard.matrix
+        )
     first, holders = parts[0], dict[str, _Part]()
     for part in parts:
         for what, read in shared.items():
@@ -86,18 +104,76 @@ def _refuse_strangers(parts: list[_Part]) -> None:
                 raise UsageError(f"{claim} is in both {holder.folder} and {part.folder}. Leave one of them out.")
 
 
-def _gather(parts: list[_Part]) -> tuple[list[Result], dict[str, Path]]:
-    """Return all results, and their evidence files by their new names, which change only where two parts clash."""
-    results, files = [], dict[str, Path]()
-    for number, part in enumerate(parts, 1):
-        for result in part.record.results:
-            name = ""
-            if file := evidence_file(part.folder, result.evidence):
-                name = result.evidence
-                while files.setdefault(name, file) != file:
-                    name = f"part-{number}/{name}"
-            results.append(replace(result, evidence=name))
-    return results, files
+def _evidence(parts: list[_Part]) -> dict[str, tuple[str, bytes]]:
+    try:
+        return {
+            result.id: (file.name, file.read_bytes())
+            for part in parts
+            for result in part.record.results
+            if (file := evidence_file(part.folder, result.evidence))
+        }
+    except OSError as error:
+        raise UsageError(f"{error.filename}: cannot copy the evidence: {error.strerror}") from error
+
+
+def _labelled(parts: list[_Part]) -> dict[str, _Part]:
+    """Name each part for a reader: a shard by its number, and a whole run by what tells it from the others."""
+
+    def targets(part: _Part) -> str:
+        return ", ".join(dict.fromkeys(result.target for result in part.record.results if result.devices))
+
+    def devices(part: _Part) -> str:
+        counts = sorted({result.devices for result in part.record.results if result.devices})
+        return f"{targets(part)} on {', '.join(map(str, counts))} devices"
+
+    if parts[0].record.run.shard:
+        return {f"shard {part.record.run.shard.index}": part for part in parts if part.record.run.shard}
+    for label in (targets, lambda part: part.record.run.name, devices):
+        labels = list(map(label, parts))
+        if all(labels) and len(set(labels)) == len(parts):
+            return dict(zip(labels, parts, strict=True))
+    return {f"part {number} (run {part.record.run.id})": part for number, part in enumerate(parts, 1)}
+
+
+def _notes(parts: dict[str, _Part]) -> list[str]:
+    """Lead each note with the parts that it came from, unless it holds of every shard of one run."""
+    holders: dict[str, list[str]] = {}
+    for label, part in parts.items():
+        for note in dict.fromkeys(part.record.run.notes):
+            holders.setdefault(note, []).append(label)
+    are_one_run = len(parts) == 1 or all(part.record.run.shard for part in parts.values())
+    return [
+        note if are_one_run and len(labels) == len(parts) else f"{'; '.join(labels)}: {note}"
+        for note, labels in holders.items()
+    ]
+
+
+def _differences(parts: dict[str, _Part], stale_after: timedelta) -> Iterator[str]:
+    """Note how whole runs differ. Nobody has said that they are one run, so that is no error."""
+    runs = {label: part.record.run for label, part in parts.items()}
+    yield from (f"The parts differ in age: {age}." for age in likeness.stale(runs, stale_after).values())
+    yield from (f"The parts differ in {difference}." for difference in likeness.unlike(runs))
+    if len({run.seed for run in runs.values()}) > 1:
+        yield "The parts differ in seed: " + " and ".join(f"{run.seed} in {label}" for label, run in runs.items()) + "."
+
+
+def _misfits(parts: dict[str, _Part], stale_after: timedelta) -> Iterator[Result]:
+    runs = {label: part.record.run for label, part in parts.items()}
+    ages = likeness.stale(runs, stale_after)
+    results = [result for part in parts.values() for result in part.record.results]
+    for label, part in parts.items():
+        if (refusal := part.folder / likeness.REFUSAL_NAME).exists():
+            why = f"{label} was to run again, but its command was refused. Look at that job's log, and at {refusal}."
+        elif label in ages:
+            why = f"{ages[label]}. Run it again, or accept its age with --stale-hours."
+        else:
+            continue
+        if shard := part.record.run.shard:
+            replay = f"{_command(part.record.run, results)} --shard {shard.index}/{shard.count}"
+            yield _loss("stale-shard", f"{shard.index}-of-{shard.count}", f"An earlier run's record: {why}", replay)
+    if differences := likeness.unlike(runs):
+        message = f"The shards did not judge the same software: {'; '.join(differences)}."
+        yield _loss("unlike-shards", "software", message, _command(next(iter(runs.values())), results))
 
 
 def _losses(parts: list[_Part], unreadable: list[str]) -> Iterator[Result]:
@@ -148,22 +224,25 @@ def _loss(cause: str, variant: str, message: str, replay: str) -> Result:
     )
 
 
-def _joined_run(runs: list[Run], name: str | None) -> Run:
+def _joined_run(runs: list[Run], name: str | None, notes: list[str]) -> Run:
     if len(runs) == 1 and runs[0].shard is None:
         return runs[0] if name is None else replace(runs[0], name=name)
     earliest = min(runs, key=lambda run: run.started_at)
     # The id depends on the parts alone, so that joining them again does not make a second run in an archive.
     digest = hashlib.sha256("\n".join(sorted(run.id for run in runs)).encode()).hexdigest()
     targets = {key: target for run in runs for key, target in run.environment.targets.items()}
-    return Run(
+    joined = Run(
         id=f"{earliest.started_at:%Y%m%d-%H%M%S}-{digest[:6]}",
         started=earliest.started,
-        seed=runs[0].seed,
+        seed=earliest.seed,
         environment=replace(runs[0].environment, targets=targets),
         name="+".join(sorted({run.name for run in runs} - {""})) if name is None else name,
-        duration_s=max((run.started_at - earliest.started_at).total_seconds() + run.duration_s for run in runs),
         fault=runs[0].fault,
-        notes=list(dict.fromkeys(note for run in runs for note in run.notes)),
+        notes=notes,
         selection="; ".join(dict.fromkeys(run.selection for run in runs if run.selection)),
         parts=[part for run in runs for part in run.parts or [run]],
     )
+    # A name that the user gives is one history, whatever its scripts' arguments are from night to night.
+    if name is None and any(run.arguments for run in runs):
+        joined.arguments = " | ".join(sorted({run.arguments or "(none)" for run in runs}))
+    return replace(joined, duration_s=round(running_s(joined), 3))

@@ -14,6 +14,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
 
 from kvproof.model.errors import KvproofError, UsageError
 
@@ -31,6 +32,7 @@ _COMMANDS = {
     "diff": "compare two runs",
     "dashboard": "write a static site from an archive",
     "prune": "drop old runs from an archive",
+    "clean": "remove a run's reports from a folder, and nothing else",
     "bisect": "find the release of a package where a check broke or was fixed",
 }
 # `git bisect run` takes 2 and 3 for a bad commit, stops at 255, and steps over one at 125.
@@ -48,7 +50,12 @@ class _ShowVersion(argparse.Action):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     words = [*(sys.argv[1:] if argv is None else argv)]  # in this package, `list` is a command
+    began = datetime.now(UTC)
     status = _status(words)
+    if status == 2 and words[:1] == ["run"]:
+        from kvproof.cli.run import refused
+
+        refused(words, began)
     # Told from the words, since a command that does not parse has no arguments.
     return _FOR_GIT_BISECT.get(status, status) if words[:1] == ["run"] and "--git-bisect" in words else status
 

@@ -12,14 +12,14 @@ from kvproof.execution.machine import begin_run
 from kvproof.matrix import bisection, values
 from kvproof.matrix.config import Config, find_config, read_python_version, read_requirements
 from kvproof.matrix.flags import DEFAULT_OUT, add_config_flag, add_flags, add_jobs_flag
-from kvproof.matrix.ledger import Ledger, claim_folder
+from kvproof.matrix.ledger import Ledger
 from kvproof.matrix.plan import make_plan
 from kvproof.matrix.request import Request, read_jobs, read_request, settle
 from kvproof.matrix.session import run_session
 from kvproof.matrix.targets import Recipe
 from kvproof.model.errors import UsageError
 from kvproof.model.record import Result, exit_status
-from kvproof.report import publish
+from kvproof.report import claim, publish, retract
 from kvproof.report.text import counted, one_line
 
 _OUTCOMES = {0: "passes", 1: "fails", 3: "cannot tell of some cells"}  # by exit status
@@ -63,7 +63,7 @@ def _judge(config: Config, request: Request, out: Path, jobs: str | None) -> bis
     # A release's environment is in no config, so its replay commands name the interpreter.
     for name, prepared in plan.prepared.items():
         plan.replays[name] += " " + shlex.join(["--python", prepared.target.python])
-    claim_folder(out, "--out")
+    retract(out)
     record, interrupted = run_session(Ledger(plan, run), out, jobs=read_jobs(jobs, run.environment.cpus))
     if interrupted:
         raise KeyboardInterrupt
@@ -87,6 +87,8 @@ def main(arguments: argparse.Namespace) -> int:
         listed = bisection.published_releases(package, recipe.python_version)
     releases = bisection.releases_between(*ends, listed)
     out = Path(arguments.out or DEFAULT_OUT)
+    for release in releases:
+        claim(out / release)
     print(f"{counted(len(releases), 'release')} of {package} from {releases[0]} to {releases[-1]}", flush=True)
 
     def judge(release: str) -> bisection.Results:

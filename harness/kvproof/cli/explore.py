@@ -33,7 +33,6 @@ def main(arguments: argparse.Namespace) -> int:
     from kvproof.matrix.config import find_config
     from kvproof.matrix.controller import announce
     from kvproof.matrix.explore import Exploration, explore, passes
-    from kvproof.matrix.ledger import claim_folder
     from kvproof.matrix.request import read_request
     from kvproof.matrix.solo import open_solo
     from kvproof.model.record import exit_status
@@ -43,7 +42,6 @@ def main(arguments: argparse.Namespace) -> int:
     seconds, request = values.seconds(arguments.seconds, "--seconds"), read_request(vars(arguments))
     config, out = find_config(arguments.config), Path(arguments.out or DEFAULT_OUT)
     run = begin_run(project=config.folder)
-    claim_folder(out, "--out")
     with replacing(out):
         solo = open_solo(config, request, announce=announce)
     exploration, interrupted = Exploration(), False

@@ -23,7 +23,8 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path in paths:
-            path.write_bytes((files("kvproof.matrix") / "starter" / f"{path.name}.in").read_bytes())
+            with path.open("xb") as file:
+                file.write((files("kvproof.matrix") / "starter" / f"{path.name}.in").read_bytes())
     except OSError as error:
         raise UsageError(f"cannot write in {folder}: {error.strerror}") from error
     command = "kvproof run" if folder == Path() else f"kvproof run --config {shlex.quote(str(config))}"

@@ -2,11 +2,15 @@
 
 import argparse
 
+from msgspec.structs import replace
+
+from kvproof.archive.evidence import attach_evidence
+from kvproof.archive.likeness import STALE_AFTER
 from kvproof.archive.merge import merge
-from kvproof.matrix.flags import filled, path
+from kvproof.matrix.flags import filled, hours, path
 from kvproof.model.errors import UsageError
 from kvproof.model.record import exit_status
-from kvproof.report import publish, terminal
+from kvproof.report import publish, retract, terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, type=path, metavar="DIR", help="where the joined reports go")
     parser.add_argument("--archive", type=path, metavar="DIR", help="add the joined run to this archive, and triage it")
     parser.add_argument("--name", type=filled, help="the joined run's name (default: that of its parts)")
+    parser.add_argument(
+        "--stale-hours",
+        type=hours,
+        default=f"{STALE_AFTER.total_seconds() / 3600:g}",
+        metavar="H",
+        help="a shard is stale if it ended this long before the last one started (default: %(default)s)",
+    )
     parser.add_argument(
         "--fail-on-regression",
         action="store_true",
@@ -24,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     if arguments.fail_on_regression and arguments.archive is None:
         raise UsageError("--fail-on-regression needs --archive, which holds the run to compare with.")
-    record = merge(arguments.sources, arguments.out, name=arguments.name)
+    merged = merge(arguments.sources, arguments.out, name=arguments.name, stale_after=arguments.stale_hours)
+    retract(arguments.out, archive=arguments.archive)
+    record = replace(merged.record, results=attach_evidence(merged.record.results, merged.evidence, arguments.out))
     triage = publish(record, arguments.out, archive=arguments.archive)
     terminal.print_summary(record, arguments.out, triage=triage)
     status = exit_status(result.verdict for result in record.results)

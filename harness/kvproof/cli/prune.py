@@ -1,4 +1,4 @@
-"""`kvproof prune`: drop old runs from an archive. What cannot be read is never dropped."""
+"""`kvproof prune`: drop old runs from an archive. What cannot be read, or is not kvproof's, is never dropped."""
 
 import argparse
 import sys
@@ -30,7 +30,9 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--days is {days}; it must be from 1 to {_MOST_DAYS:,}.")
     archive, now = Archive(arguments.archive), datetime.now(UTC)
     expired = archive.expired(keep=keep, before=now - timedelta(days=days) if days else None, name=name)
-    if not arguments.dry_run:
+    if arguments.dry_run:
+        archive.require_removable(expired)
+    else:
         archive.remove(expired, now=now)
     for problem in archive.problems:
         print(f"kvproof: left alone {one_line(problem, 1000)}", file=sys.stderr)

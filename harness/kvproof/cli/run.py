@@ -1,7 +1,10 @@
 """`kvproof run`: the matrix, from a config and flags to the reports."""
 
 import argparse
+import shlex
 import signal
+from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 
 from kvproof.matrix.flags import DEFAULT_OUT, add_config_flag, add_flags, add_jobs_flag
@@ -19,11 +22,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def refused(words: Sequence[str], began: datetime) -> None:
+    """Keep the record that an earlier run left from passing for that of a shard whose command is refused."""
+    from kvproof.report import note_refusal
+
+    # A command that does not parse has no arguments, so these two are looked for by themselves.
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--shard", nargs="?", const="")
+    parser.add_argument("--out", nargs="?", const="", default=DEFAULT_OUT)
+    arguments, _ = parser.parse_known_args(words)
+    if arguments.shard is not None and arguments.out.strip():
+        note_refusal(Path(arguments.out), shlex.join(["kvproof", *words]), began)
+
+
 def main(arguments: argparse.Namespace) -> int:
     from kvproof.execution.machine import begin_run
     from kvproof.matrix.config import find_config
     from kvproof.matrix.controller import announce
-    from kvproof.matrix.ledger import Ledger, claim_folder
+    from kvproof.matrix.ledger import Ledger
     from kvproof.matrix.plan import make_plan
     from kvproof.matrix.request import read_jobs, read_remote_workers, read_request
     from kvproof.matrix.session import run_session
@@ -35,11 +51,8 @@ def main(arguments: argparse.Namespace) -> int:
     run = begin_run(project=config.folder)
     jobs = 0 if remote and arguments.jobs is None else read_jobs(arguments.jobs, run.environment.cpus)
     out, archive = Path(arguments.out or DEFAULT_OUT), Path(arguments.archive) if arguments.archive else None
-    with replacing(out):
+    with replacing(out, archive=archive):
         ledger = Ledger(make_plan(config, request, announce=announce), run)
-        claim_folder(out, "--out")
-        if archive:
-            claim_folder(archive, "--archive")
     with terminal.Progress(len(ledger.cells)) as progress:
         record, interrupted = run_session(ledger, out, jobs=jobs, remote=remote, on_result=progress.advance)
     triage = publish(record, out, archive=None if interrupted else archive)

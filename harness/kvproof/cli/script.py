@@ -69,7 +69,6 @@ def _configured(named: str | None) -> dict[str, Any]:
 def main(arguments: argparse.Namespace) -> int:
     from rich.console import Console
 
-    from kvproof.matrix.ledger import claim_folder
     from kvproof.model.record import exit_status
     from kvproof.report import publish, retract, terminal
     from kvproof.script.answer import describe
@@ -82,11 +81,11 @@ def main(arguments: argparse.Namespace) -> int:
             options[name] = read(value, "--" + name.removesuffix("_s").replace("_", "-"))
     asked = request.Request(script=arguments.script, module=arguments.module, arguments=arguments.passed_on, **options)
     out = Path(arguments.out or DEFAULT_OUT)
-    claim_folder(out, "--out")
-    retract(out)
+    archive = Path(arguments.archive) if arguments.archive else None
+    retract(out, archive=archive)
     with Interpreter(asked) as interpreter:
         record = study(asked, interpreter, announce=lambda doing: print(f"kvproof: {doing}", file=sys.stderr))
-    triage = publish(record, out, archive=Path(arguments.archive) if arguments.archive else None)
+    triage = publish(record, out, archive=archive)
     console = Console(file=sys.stdout, soft_wrap=True, highlight=False, markup=False, emoji=False)
     console.print(*describe(record), sep="\n")
     if triage:

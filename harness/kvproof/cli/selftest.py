@@ -46,7 +46,6 @@ def main(arguments: argparse.Namespace) -> int:
     from kvproof.execution.machine import begin_run
     from kvproof.matrix.bench import Outcome
     from kvproof.matrix.config import Config
-    from kvproof.matrix.ledger import claim_folder
     from kvproof.matrix.request import read_jobs, read_request
     from kvproof.matrix.selftest import idle_checks, run_selftest, survivors
     from kvproof.matrix.solo import open_solo
@@ -55,7 +54,6 @@ def main(arguments: argparse.Namespace) -> int:
 
     chosen, request, run = _chosen(arguments.only), read_request(vars(arguments)), begin_run(name="selftest")
     jobs, out = read_jobs(arguments.jobs, run.environment.cpus), Path(arguments.out or DEFAULT_OUT)
-    claim_folder(out, "--out")
     retract(out)
     solo = open_solo(Config(name=run.name), request)
     faults, results = run_selftest(solo, chosen, jobs=jobs, on_trial=_print)

@@ -3,7 +3,6 @@
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +14,14 @@ from kvproof.matrix.bench import Outcome
 from kvproof.matrix.config import has_matrix, load_config
 from kvproof.matrix.flags import DEFAULT_OUT
 from kvproof.matrix.handout import REPORT_ATTRIBUTE, Handout, nearest_path
-from kvproof.matrix.ledger import Ledger, claim_folder
+from kvproof.matrix.ledger import Ledger
 from kvproof.matrix.plan import make_plan
 from kvproof.matrix.plugin import WORKER_INPUT
 from kvproof.matrix.request import read_request
 from kvproof.model.errors import UsageError
 from kvproof.model.record import Result, exit_status
 from kvproof.model.storage import to_json
-from kvproof.report import publish, retract
+from kvproof.report import claim, publish, retract
 from kvproof.report.text import printable
 
 _NAME = "kvproof-controller"
@@ -134,6 +133,7 @@ class _ConfigFiles(Controller):
         super().__init__()
         self._config = config
         self._lines: list[str] = []
+        self._refused = False
 
     def _folder(self, option: str, default: str | None = None) -> Path | None:
         given = self._config.getoption(f"kvproof_{option}") or default
@@ -156,7 +156,7 @@ class _ConfigFiles(Controller):
     def _reported(self) -> Iterator[tuple[Ledger, Path]]:
         """Give each ledger that this session reports on, with its folder, and note which of its cells are due."""
         option = self._config.option
-        if option.collectonly or getattr(option, "setuponly", False):
+        if option.collectonly or getattr(option, "setuponly", False) or self._refused:
             return
         out, taken = self._folder("out", DEFAULT_OUT) or Path(), set[str]()
         for path, ledger in self.ledgers.items():
@@ -170,9 +170,15 @@ class _ConfigFiles(Controller):
 
     def _match_cells(self, nodeids: Sequence[str], root: Path) -> None:
         super()._match_cells(nodeids, root)
-        for _, out in self._reported():
-            with suppress(UsageError):  # publishing will say it
+        folders = [out for _, out in self._reported()]
+        try:
+            for out in folders:
+                claim(out, archive=self._folder("archive"))
+            for out in folders:
                 retract(out)
+        except UsageError as error:
+            self._refused = True
+            pytest.exit(f"kvproof: {printable(str(error))}", returncode=2)
 
     def _selection(self) -> str:
         option = self._config.option
@@ -183,7 +189,6 @@ class _ConfigFiles(Controller):
     def _publish(self, ledger: Ledger, out: Path) -> int:
         from kvproof.report import summary
 
-        claim_folder(out, "--kvproof-out")
         selection = self._selection() if len(ledger.due) < len(ledger.cells) else ""
         record = ledger.close(out, why_unfinished=self.why_unfinished, selection=selection)
         triage = publish(record, out, archive=None if self.interrupted else self._folder("archive"))
@@ -199,7 +204,7 @@ class _ConfigFiles(Controller):
                 status = self._publish(ledger, out)
             except UsageError as error:
                 self._lines.append(str(error))
-                status = 2
+                status = session.exitstatus = 2
             if status and session.exitstatus == pytest.ExitCode.OK:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

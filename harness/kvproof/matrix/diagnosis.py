@@ -6,11 +6,11 @@ import textwrap
 from collections.abc import Generator, Iterator
 from typing import Literal, NamedTuple
 
+from kvproof.archive.folder import require_writable
 from kvproof.execution.environments import cache_folder
 from kvproof.execution.machine import describe_machine
 from kvproof.matrix import gpus
 from kvproof.matrix.config import Config
-from kvproof.matrix.ledger import claim_folder
 from kvproof.matrix.plan import lay_out, refuse_absurd_sizes
 from kvproof.matrix.request import Request, settle
 from kvproof.matrix.targets import Prepared, Recipe, is_file_name, prepare
@@ -51,7 +51,7 @@ def _machine(config: Config) -> Iterator[Finding]:
         yield Finding("problem", f"the notebooks would see {seen} GPUs, and the run requires {config.require_gpus}")
     if machine.gpus or any(recipe.is_built for recipe in config.targets):
         try:
-            claim_folder(cache_folder(), "the cache")
+            require_writable(cache_folder(), "the cache")
             yield Finding("ok", f"the cache is {cache_folder()}")
         except UsageError as error:
             yield Finding("problem", f"{error}. Name another folder in KVPROOF_CACHE.")

@@ -2,9 +2,11 @@
 
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from pathlib import Path
 
 DEFAULT_OUT = "kvproof-report"
+_MOST_HOURS = 1_000_000
 
 # A pytest that kvproof starts for itself takes nothing from the project around it.
 ISOLATED_PYTEST = (
@@ -42,6 +44,12 @@ def filled(word: str) -> str:
 
 def path(word: str) -> Path:
     return Path(filled(word))
+
+
+def hours(word: str) -> timedelta:
+    if not 0 < float(word) <= _MOST_HOURS:
+        raise ArgumentTypeError(f"it is {word}, and must be above 0 and at most {_MOST_HOURS:,}")
+    return timedelta(hours=float(word))
 
 
 def add_flags(add: Callable[..., object], *, prefix: str = "", only: Iterable[str] = _FLAGS) -> None:

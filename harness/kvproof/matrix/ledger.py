@@ -3,31 +3,17 @@
 import hashlib
 import os
 import re
-import tempfile
 import time
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from kvproof.archive.evidence import attach_evidence
 from kvproof.matrix.bench import Outcome
 from kvproof.matrix.plan import Plan
 from kvproof.matrix.targets import Prepared
-from kvproof.model.errors import UsageError
 from kvproof.model.record import WORST_FIRST, Result, Run, RunRecord, TargetEnvironment
-from kvproof.model.storage import write_atomically
-
-_EVIDENCE_FOLDER = "evidence"
-_EVIDENCE_NAME = re.compile(r".*-[0-9a-f]{8}\.json")
-
-
-def claim_folder(folder: Path, flag: str) -> None:
-    """Create a folder, or raise `UsageError` now rather than after the run."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UsageError(f"{flag}: cannot write in {folder}: {error.strerror}") from error
 
 
 def _environment_of(prepared: Prepared) -> TargetEnvironment:
@@ -81,13 +67,9 @@ class Ledger:
             (cell for cell in self.cells.values() if cell.id in self._outcomes),
             key=lambda cell: (ranks[places[cell.id]], cell.world),
         )
-        try:
-            for stale in (out / _EVIDENCE_FOLDER).glob("*.json"):
-                if _EVIDENCE_NAME.fullmatch(stale.name):
-                    stale.unlink()
-            results = [_with_evidence(self._outcomes[cell.id], out) for cell in ordered]
-        except OSError as error:
-            raise UsageError(f"{out}: cannot write the evidence: {error.strerror}") from error
+        outcomes = [self._outcomes[cell.id] for cell in ordered]
+        files = {it.result.id: (_file_name(it.result), f"{it.evidence}\n".encode()) for it in outcomes if it.evidence}
+        results = attach_evidence([outcome.result for outcome in outcomes], files, out)
         targets = {name: _environment_of(prepared) for name, prepared in plan.prepared.items()}
         run = replace(
             self._run,
@@ -104,11 +86,6 @@ class Ledger:
         return RunRecord(run=run, results=results)
 
 
-def _with_evidence(outcome: Outcome, out: Path) -> Result:
-    if not outcome.evidence:
-        return outcome.result
-    cell_id = outcome.result.id
-    stem = re.sub(r"[^A-Za-z0-9_.]+", "-", cell_id).strip("-.")[:150]
-    relative = f"{_EVIDENCE_FOLDER}/{stem}-{hashlib.sha256(cell_id.encode()).hexdigest()[:8]}.json"
-    write_atomically(out / relative, outcome.evidence + "\n")
-    return replace(outcome.result, evidence=relative)
+def _file_name(result: Result) -> str:
+    stem = re.sub(r"[^A-Za-z0-9_.]+", "-", result.id).strip("-.")[:150]
+    return f"{stem}-{hashlib.sha256(result.id.encode()).hexdigest()[:8]}.json"

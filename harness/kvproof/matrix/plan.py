@@ -138,12 +138,17 @@ def _share(by_target: dict[str, list[list[Cell]]], shard: tuple[int, int]) -> It
                 yield cells
 
 
+def _on_any_machine(recipe: Recipe) -> Recipe:
+    """Leave out of a target where its files lie, and how its ranks are started and reached."""
+    driver = Path(recipe.target.driver).name
+    return replace(recipe, target=replace(recipe.target, driver=driver, python="", fault="", launcher=(), address=""))
+
+
 def _digest(config: Config, request: Request) -> str:
-    """Identify a matrix by what defines its cells, which holds even on a machine where a target is broken."""
-    targets = [
-        (recipe.target.name, recipe.requirements, _axes_of(recipe, config, request)) for recipe in config.targets
-    ]
+    """Identify a matrix by what defines its cells and verdicts. That holds even where a target is broken."""
+    targets = [(_on_any_machine(recipe), _axes_of(recipe, config, request)) for recipe in config.targets]
     definition = [version("kvproof"), targets, request.axes, config.axes, list(notebooks.by_name(config.notebooks))]
+    definition += [config.known, config.notebook_deadline_s]
     return hashlib.sha256(to_json(definition).encode()).hexdigest()[:16]
 
 

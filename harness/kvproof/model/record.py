@@ -62,6 +62,7 @@ class Result(Struct, kw_only=True):
     notice: str = ""  # the reason of a known failure, or advice such as dropping a stale entry
     output: str = ""  # the end of what the target printed
     evidence: str = ""  # a scenario file, as a path below the record's folder
+    evidence_sha256: str = ""  # of that file. Release 1.0 did not record it.
     compared: dict[str, int] = {}  # of a pass: how many values of each kind agreed. Release 1.0 did not record it.
 
 
@@ -166,6 +167,17 @@ def exit_status(verdicts: Iterable[Verdict]) -> int:
     if "fail" in present:
         return 1
     return 3 if "error" in present or present <= {"skip"} else 0
+
+
+def running_s(run: Run) -> float:
+    """Return for how long a run, or any of the runs that it joins, was running. The gaps between them do not count."""
+    total = busy_until = 0.0
+    parts = sorted(run.parts or [run], key=lambda part: part.started_at)
+    for part in parts:
+        start = (part.started_at - parts[0].started_at).total_seconds()
+        total += max(0.0, start + part.duration_s - max(start, busy_until))
+        busy_until = max(busy_until, start + part.duration_s)
+    return total
 
 
 def load_record(path: Path) -> RunRecord:

@@ -1,7 +1,9 @@
 """How stored documents are written and read: ASCII JSON with a format number, replaced atomically."""
 
+import hashlib
 import json
 import os
+import re
 import uuid
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +13,7 @@ import msgspec
 from kvproof.model.errors import UsageError
 
 T = TypeVar("T")
+DRAFT_FILE = re.compile(r"\.[0-9a-f]{32}\.tmp")  # what `write_atomically` leaves if it is killed
 
 
 def _without_surrogates(value: object) -> object:
@@ -29,6 +32,19 @@ def to_json(document: object, *, indent: int | None = None) -> str:
     plain = msgspec.to_builtins(document)
     text = json.dumps(plain, indent=indent, allow_nan=False)
     return json.dumps(_without_surrogates(plain), indent=indent) if "\\ud" in text else text
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def is_below(folder: Path, name: str) -> bool:
+    """Say whether `name` is that of a regular file below `folder`, with no link on the way to it."""
+    parts = name.split("/")
+    if {"", ".", ".."} & set(parts):
+        return False
+    steps = [folder.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)]
+    return os.path.isfile(steps[-1]) and not any(map(os.path.islink, steps))
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -1,21 +1,19 @@
 """The dashboard: a static site made from an archive, reading one run at a time."""
 
 import re
-import shutil
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
-from urllib.parse import quote
 
 from markupsafe import Markup
 
-from kvproof.archive.evidence import copy_evidence, present_evidence
-from kvproof.archive.store import ENTRY_NAME, Archive, Entry
+from kvproof.archive.evidence import read_evidence
+from kvproof.archive.folder import Folder
+from kvproof.archive.store import Archive, Entry
 from kvproof.archive.triage import Tracker, Triage
 from kvproof.model.errors import UsageError
 from kvproof.model.record import WORST_FIRST, RunRecord
-from kvproof.model.storage import write_atomically
-from kvproof.report import pages, run_page
+from kvproof.report import pages, run_page, site
 from kvproof.report.cell_index import cell_index
 from kvproof.report.exports import badge
 from kvproof.report.history import History, Night, Row, Sighting
@@ -58,10 +56,9 @@ def _slug(name: str) -> str:
 
 
 def _write_run(entry: Entry, record: RunRecord, triage: Triage, budget: run_page.Budget, out: Path) -> None:
-    folder = out / "run" / entry.folder.name
-    evidence = present_evidence(record.results, entry.folder)
-    copy_evidence(evidence, folder)
-    write_atomically(folder / "index.html", run_page.render(record, triage, evidence, in_dashboard=True, budget=budget))
+    evidence = read_evidence(record.results, entry.folder)
+    page = run_page.render(record, triage, evidence, in_dashboard=True, budget=budget)
+    site.run_folder(out, entry).write({**evidence, "index.html": page})
 
 
 def _follow(archive: Archive, name: str, entries: list[Entry], out: Path) -> _Lineage | None:
@@ -71,19 +68,21 @@ def _follow(archive: Archive, name: str, entries: list[Entry], out: Path) -> _Li
         triage = tracker.add(record)
         if entry is not entries[-1]:
             _write_run(entry, record, triage, run_page.PAST, out)
-        history.add(record, triage, f"run/{quote(entry.folder.name, errors='surrogateescape')}/index.html")
+        history.add(record, triage, f"run/{entry.folder.name}/index.html")
     if not history.nights:
         return None
     _write_run(entry, record, triage, run_page.FRESH, out)  # the last that could be read
     slug = _slug(name)
-    write_atomically(out / "badge" / f"{slug}.json", badge.render_endpoint(record, triage))
-    write_atomically(out / "badge" / f"{slug}.svg", badge.render_picture(record, triage))
+    endpoint, picture = badge.render_endpoint(record, triage), badge.render_picture(record, triage)
+    Folder(out).write({f"badge/{slug}.json": endpoint, f"badge/{slug}.svg": picture})
     grid = history.worlds(), history.troubled_cells()
     return _Lineage(name, slug, history.nights, history.recent(), triage, *grid, history.trends(), history.sightings)
 
 
 def _write(archive: Archive, out: Path, now: datetime, stale_after: timedelta) -> int:
     entries = archive.lineages()
+    all_entries = [entry for own in entries.values() for entry in own]
+    site.claim(out, map(_slug, entries), all_entries)
     lineages = [found for name, own in entries.items() if (found := _follow(archive, name, own, out))]
     if not lineages:
         raise UsageError("\n  ".join([f"{archive.folder}: the archive holds no readable run.", *archive.problems[:20]]))
@@ -91,7 +90,7 @@ def _write(archive: Archive, out: Path, now: datetime, stale_after: timedelta) -
     shared = {"now": now, "stale_after": stale_after}
     for lineage in lineages:
         page = pages.render("history.html", lineage=lineage, index=_index([lineage]), **shared)
-        write_atomically(out / "history" / f"{lineage.slug}.html", page)
+        Folder(out).write({f"history/{lineage.slug}.html": page})
     told = lineages[:_MOST_LINEAGES]
     front = pages.render(
         "dashboard.html",
@@ -102,16 +101,8 @@ def _write(archive: Archive, out: Path, now: datetime, stale_after: timedelta) -
         unreadable=archive.problems,
         **shared,
     )
-    write_atomically(out / "index.html", front)
-    slugs = {lineage.slug for lineage in lineages}
-    for badge_file in list((out / "badge").glob("*.json")):  # a retired name's badge would stay green for ever
-        if badge_file.stem not in slugs and (history := out / "history" / f"{badge_file.stem}.html").is_file():
-            for file in (history, badge_file, badge_file.with_suffix(".svg")):
-                file.unlink(missing_ok=True)
-    kept = {entry.folder.name for own in entries.values() for entry in own}
-    for folder in (out / "run").iterdir():
-        if ENTRY_NAME.fullmatch(folder.name) and folder.name not in kept:
-            shutil.rmtree(folder, ignore_errors=True)
+    Folder(out).write({"index.html": front})
+    site.sweep(out, [lineage.slug for lineage in lineages], all_entries)
     return sum(len(lineage.nights) for lineage in lineages)
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 from kvproof.archive.circumstances import script_arguments
 from kvproof.archive.triage import Triage
 from kvproof.model.record import WORST_FIRST, Result, Run, RunRecord, Verdict, exit_status
+from kvproof.model.record import running_s as running_s
 from kvproof.report.text import counted
 
 Key = TypeVar("Key", bound=Hashable)
@@ -96,17 +97,6 @@ def commits(run: Run) -> str:
     machines = (part.environment for part in run.parts or [run])
     names = (m.commit[:12] + (" with uncommitted changes" if m.uncommitted else "") for m in machines if m.commit)
     return _some(list(dict.fromkeys(names)))
-
-
-def running_s(run: Run) -> float:
-    """Return for how long a run, or any of the runs that it joins, was running. The gaps between them do not count."""
-    total = busy_until = 0.0
-    parts = sorted(run.parts or [run], key=lambda part: part.started_at)
-    for part in parts:
-        start = (part.started_at - parts[0].started_at).total_seconds()
-        total += max(0.0, start + part.duration_s - max(start, busy_until))
-        busy_until = max(busy_until, start + part.duration_s)
-    return total
 
 
 def caveats(record: RunRecord) -> list[str]:

@@ -42,8 +42,8 @@ def test_shards_join_into_the_same_record_in_any_order(shard, out, tmp_path):
     assert (record.run.shard, record.run.name, record.run.duration_s, record.run.notes) == (
         None,
         "nightly",
-        70,
-        ["a note"],
+        15,
+        ["shard 3: a note"],
     )
 
 
@@ -165,3 +165,56 @@ def test_diff_says_when_its_runs_look_swapped(shard, capsys):
     assert (main(["diff", old, new]), capsys.readouterr().err) == (1, "")
     assert main(["diff", new, old]) == 0
     assert "NEW started before OLD" in capsys.readouterr().err
+
+
+def software(*, numpy="2.0.0", python="3.11.2", more=(), **machine):
+    target = TargetEnvironment(python=python, packages={"numpy": numpy, **dict(more)})
+    return Environment(targets={"reference": target}, **machine)
+
+
+def test_a_shard_of_last_night_is_an_error_unless_its_age_is_accepted(shard, out):
+    folders = [shard(1, started="2024-12-31T02:00:00Z", duration_s=3600), shard(2), shard(3)]
+    assert merge(folders, out) == 3
+    [error] = [result for result in load_record(out).results if result.verdict != "pass"]
+    assert (error.cause, error.replay[-11:]) == ("stale-shard", "--shard 1/3")
+    assert "shard 1 ran on 2024-12-31, and had ended 23 h before shard 2 started" in error.message
+    assert merge(folders, out, "--stale-hours", 23.5) == 0
+    assert load_record(out).run.duration_s == 3600
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        ({"numpy": "1.26.0"}, "package numpy: 2.0.0 in shard 1, shard 3 and 1.26.0 in shard 2"),
+        ({"python": "3.9.2"}, "Python: 3.11 in shard 1, shard 3 and 3.9 in shard 2"),
+        ({"uncommitted": "abc"}, "uncommitted changes: none in shard 1, shard 3 and abc in shard 2"),
+        ({"python": "3.11.9", "host": "other", "gpus": ["A100"], "more": {"cupy": "13"}}, None),
+    ],
+)
+def test_shards_may_differ_in_their_machines_but_not_in_their_software(shard, out, other, words):
+    folders = [shard(i, environment=software(**{"uncommitted": ""} | (other if i == 2 else {}))) for i in (1, 2, 3)]
+    assert merge(folders, out) == (3 if words else 0)
+    errors = [result for result in load_record(out).results if result.verdict != "pass"]
+    assert [(error.cause, words in error.message) for error in errors] == ([("unlike-shards", True)] if words else [])
+
+
+def test_whole_runs_that_differ_are_joined_and_the_notes_say_how(shard, out):
+    first = shard(1, shard=None, name="a", duration_s=30, environment=software(), notes=["own", "shared"])
+    second = shard(
+        2, shard=None, name="b", night=4, duration_s=3, seed=7, environment=software(numpy="1"), notes=["shared"]
+    )
+    assert merge([second, first], out) == 0
+    run = load_record(out).run
+    assert (run.duration_s, run.seed, sorted(part.seed for part in run.parts)) == (33, 0, [0, 7])
+    assert run.notes == [
+        "b; a: shared",
+        "a: own",
+        "The parts differ in age: a ran on 2025-01-01, and had ended 3 days before b started.",
+        "The parts differ in target reference: package numpy: 1 in b and 2.0.0 in a.",
+        "The parts differ in seed: 7 in b and 0 in a.",
+    ]
+
+
+def test_a_note_of_every_shard_names_none(shard, out):
+    assert merge([shard(index, notes=["of all"]) for index in (1, 2, 3)], out) == 0
+    assert load_record(out).run.notes == ["of all"]

@@ -95,3 +95,29 @@ def test_a_missing_shard_s_replay_command_gives_the_part_that_was_missing(kvproo
     assert kvproof(*shlex.split(project.record("joined")["results"][-1]["replay"])[1:], "-n", 0).status == 0
     assert kvproof("merge", "part", "kvproof-report", "--out", "joined").status == 0
     assert len(project.verdicts("joined")) == 6
+
+
+def run_shard(kvproof, index, *flags):
+    return kvproof("run", "-n", 0, "--devices", "1,2", "--shard", f"{index}/2", "--out", f"part-{index}", *flags).status
+
+
+def test_the_record_that_a_refused_shard_leaves_is_stale_until_it_runs_again(kvproof, project):
+    assert [run_shard(kvproof, index) for index in (1, 2)] == [0, 0]
+    for wrong in (["--kvstore", "tabel"], ["--devcies", "2"], ["--python", ""]):
+        earlier = project.record("part-2")
+        assert run_shard(kvproof, 2, *wrong) == 2
+        assert project.record("part-2") == earlier
+        ran = kvproof("merge", "part-1", "part-2/results.json", "--out", "joined")
+        assert (ran.status, "shard 2 was to run again, but its command was refused" in ran.out) == (3, True)
+
+        assert run_shard(kvproof, 2) == 0
+        assert kvproof("merge", "part-1", "part-2", "--out", "joined").status == 0
+
+
+def test_shards_of_configs_that_judge_differently_are_refused(kvproof, project):
+    assert run_shard(kvproof, 1) == 0
+    for change in ('variables = { FUSED = "1" }', '[[known]]\ncells = "*"\ncause = "wrong-sum"\nreason = "old"'):
+        project.configure(target=change)
+        assert run_shard(kvproof, 2) == 0
+        ran = kvproof("merge", "part-1", "part-2", "--out", "joined")
+        assert (ran.status, "the digest of the matrix (config" in ran.err) == (2, True)

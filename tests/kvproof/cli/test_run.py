@@ -15,7 +15,7 @@ def test_a_clean_run_exits_0_and_writes_every_report(kvproof, project):
     assert ran.status == 0
     assert "PASS: 6 cells passed" in ran.out
     assert "device mode: simulated" in ran.out
-    written = {file.name for file in (project.folder / "kvproof-report").iterdir()}
+    written = {file.name for file in (project.folder / "kvproof-report").glob("[!.]*")}
     assert written == {"results.json", "index.html", "junit.xml", "ctrf.json", "summary.md", "badge.json", "badge.svg"}
     record = project.record()
     assert (record["format"], record["run"]["seed"]) == (1, 7)

@@ -108,7 +108,9 @@ def hostile_nights(result_of, record_of):
         environment = _filled(Environment(gpus=[text], targets={text: target}), text)
         fault = _filled(FaultOutcome(name="", caught_by=[text], invariants=(text,)), text)
         record = record_of(results, night=number, environment=environment, notes=[text], faults=[fault])
-        record.run = msgspec.structs.replace(_filled(record.run, text, spare=["started"]), name=HOSTILE)
+        record.run = msgspec.structs.replace(
+            _filled(record.run, text, spare=["started"]), name=HOSTILE, arguments=HOSTILE
+        )
         return record
 
     return night(1, ["pass"] * 3 + ["fail"] * 4), night(2, ["fail", "error", "skip", "known", "pass", "warn"])
