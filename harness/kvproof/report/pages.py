@@ -32,6 +32,7 @@ def anchor(*parts: str) -> str:
     return "a" + hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()[:10]
 
 
+@lru_cache(maxsize=8192)
 def _foldable(name: str) -> Markup:
     """Let a narrow screen break an id between its parts."""
     return Markup(str(escape(_printable(name))).replace("/", "/<wbr>"))

@@ -6,18 +6,21 @@ link to any cell of any run, and a large run only shortens what is said of each.
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from html import escape
 
 from markupsafe import Markup
 
 from kvproof.archive.circumstances import circumstances
 from kvproof.archive.triage import Triage
-from kvproof.model.record import Result, RunRecord
+from kvproof.model.record import Result, RunRecord, Verdict
 from kvproof.report import news, pages, passes, summary
 from kvproof.report.summary import Finding, Tally, group_by
 from kvproof.report.text import clipped, printable
 
 _TEXT_MIN_CHARACTERS, _TEXT_MAX_CHARACTERS = 160, 2000
+_CACHED_CELLS = 16384
+_NO_SQUARE = f'<td class="none">{pages.SIGNS["none"]}</td>'
 
 
 @dataclass(frozen=True)
@@ -59,26 +62,27 @@ def _told_in_full(findings: list[Finding], triage: Triage | None, budget: Budget
     return chosen
 
 
-# Lines and squares are made here, since a template takes several times as long over thousands of them.
+# Lines and squares are made here, since a template takes several times as long over thousands of them. Most are the
+# same on each of a dashboard's pages.
+@lru_cache(maxsize=_CACHED_CELLS)
+def _line(cell: str, verdict: Verdict, words: str, limit: int) -> str:
+    return (
+        f'<li id="{pages.anchor(cell)}"><b>{pages.SIGNS[verdict]} {verdict}</b> '
+        f"<code>{escape(printable(cell))}</code> <span>{escape(clipped(words, limit))}</span></li>"
+    )
+
+
 def _lines(results: list[Result], limit: int) -> Markup:
     """Return a list item for each passing or skipped cell."""
-    lines = []
-    for result in results:
-        words = clipped(passes.compared(result) if result.verdict == "pass" else result.message, limit)
-        lines.append(
-            f'<li id="{pages.anchor(result.id)}"><b>{pages.SIGNS[result.verdict]} {result.verdict}</b> '
-            f"<code>{escape(printable(result.id))}</code> <span>{escape(words)}</span></li>"
-        )
+    lines = [_line(r.id, r.verdict, passes.compared(r) if r.verdict == "pass" else r.message, limit) for r in results]
     return Markup("".join(lines))
 
 
-def _square(result: Result | None) -> str:
-    if result is None:
-        return f'<td class="none">{pages.SIGNS["none"]}</td>'
+@lru_cache(maxsize=_CACHED_CELLS)
+def _square(cell: str, verdict: Verdict) -> str:
     # The Tab key stops only at cells in trouble.
-    extra = 'tabindex="-1"' if result.verdict in ("pass", "skip") else f'title="{result.verdict}"'
-    link = f'<a href="#{pages.anchor(result.id)}" {extra}>{pages.SIGNS[result.verdict]}</a>'
-    return f'<td class="{result.verdict}">{link}</td>'
+    extra = 'tabindex="-1"' if verdict in ("pass", "skip") else f'title="{verdict}"'
+    return f'<td class="{verdict}"><a href="#{pages.anchor(cell)}" {extra}>{pages.SIGNS[verdict]}</a></td>'
 
 
 def _row_name(result: Result) -> str:
@@ -93,8 +97,10 @@ def _sheet(target: str, results: list[Result]) -> _Sheet:
         stores.setdefault(summary.store_label(kvstore, workers), []).append(devices)
     rows = []
     for name, own in sorted(group_by(results, _row_name).items()):
-        by_world = {(result.kvstore, result.workers, result.devices): result for result in own}
-        rows.append((name, Markup("".join([_square(by_world.get(world)) for world in worlds]))))
+        by_world = {
+            (result.kvstore, result.workers, result.devices): _square(result.id, result.verdict) for result in own
+        }
+        rows.append((name, Markup("".join([by_world.get(world, _NO_SQUARE) for world in worlds]))))
     return _Sheet(target, Tally(results), stores, rows)
 
 
