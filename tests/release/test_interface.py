@@ -17,6 +17,7 @@ from kvproof.guest.drivers import BUILT_IN
 from kvproof.matrix.catalogue import all_checks
 from kvproof.model.offer import Conventions
 from kvproof.script.judges.finding import CAUSES
+from kvproof.script.study import JUDGES
 
 PINNED = Path(__file__).with_name("interface.txt")
 MODULES = ["kvref", "kvref.errors", "kvref.optimizer", "kvref.lr_scheduler", "kvproof.guest", "kvproof.script"]
@@ -91,7 +92,7 @@ def interface():
         "declared feature": features.DECLARED,
         "assumed feature": features.ASSUMED,
         "driver": BUILT_IN,
-        "check": all_checks(),
+        "check": [*all_checks(), *JUDGES],
         "cause of a script's finding": CAUSES,
         "fault": faults.catalogue(),
     }

@@ -54,6 +54,8 @@ class Check:
     contract: str
     axes: tuple[Axis, ...]
     builder: Builder
+    needs: tuple[str, ...] = ()  # kinds of evidence without which it cannot pass
+    wants: tuple[str, ...] = ()  # kinds that it can do without, but whose absence a pass must mention
 
     def variants(self, stage: Stage) -> list[tuple[str, ...]]:
         return list(itertools.product(*(axis(stage) if callable(axis) else axis for axis in self.axes)))
@@ -64,12 +66,16 @@ class Check:
         return built if isinstance(built, list) else [stage.play(built)]
 
 
-def check(check_id: str, invariants: str, *axes: Axis) -> Callable[[Builder], Check]:
+def check(
+    check_id: str, invariants: str, *axes: Axis, needs: tuple[str, ...] = (), wants: tuple[str, ...] = ()
+) -> Callable[[Builder], Check]:
     """Make a check of a builder. The first line of its docstring is the summary, and the rest the contract."""
 
     def decorate(builder: Builder) -> Check:
         summary, _, contract = (inspect.getdoc(builder) or "").partition("\n\n")
-        return Check(check_id, tuple(invariants.split()), summary, " ".join(contract.split()), axes, builder)
+        return Check(
+            check_id, tuple(invariants.split()), summary, " ".join(contract.split()), axes, builder, needs, wants
+        )
 
     return decorate
 

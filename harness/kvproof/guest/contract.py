@@ -150,6 +150,7 @@ class Driver:
     """A driver's file defines one subclass. `features.DRIVER_METHODS` lists the further methods that it may have."""
 
     packages: Sequence[str] = ()  # distributions whose versions go in the run record
+    refusal_types: Sequence[type[Exception]] = ()  # what the target refuses with; if empty, all but the errors of a bug
     launched = False  # set by kvproof: the target names a launcher, which replaces `variables` and `helpers`
 
     def kvstores(self) -> Mapping[str, KVStore]:

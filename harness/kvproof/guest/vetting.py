@@ -143,6 +143,11 @@ def describe(driver: Driver) -> dict[str, Any]:
     for name in kvstores:
         if not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
             raise ContractError(f"the kvstore name {name!r} may hold only letters, digits, '_' and '-'")
+    declared: Any = driver.refusal_types
+    if not (
+        isinstance(declared, (tuple, list)) and all(isinstance(e, type) and issubclass(e, Exception) for e in declared)
+    ):
+        raise ContractError(f"`refusal_types` is {declared!r}, and a tuple of exception classes is expected")
     return {
         "kvstores": {name: _offer(driver, kvstore) for name, kvstore in kvstores.items()},
         "gpus": driver.gpus(),

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
     Saw = Callable[[int, int, Sequence[int]], None]  # is told of an epoch, a device, and one batch's samples
 
+FOREIGN_OFFSET = 3  # added to the start weights of a trainer that is to load a checkpoint
+
 
 @dataclass(frozen=True)
 class Setup:

@@ -17,6 +17,7 @@ from kvproof.matrix.plan import Plan
 from kvproof.matrix.targets import Prepared, prepare
 from kvproof.model.cell import Cell, WorldKey
 from kvproof.model.errors import CannotTell
+from kvproof.model.passing import Pass, conclude
 from kvproof.model.record import DeviceMode, Result
 from kvproof.model.storage import to_json
 
@@ -131,5 +132,6 @@ class Bench:
         started = time.monotonic()
         found = notebooks.validate(notebook, devices=devices, gpus=leased, deadline_s=config.notebook_deadline_s)
         mode: DeviceMode = "simulated" if not leased else "gpu" if len(leased) == devices else "gpu-shared"
-        blank = replace(self._plan.error(cell, "", ""), cause=None, device_mode=mode)
-        return Outcome(replace(blank, duration_s=round(time.monotonic() - started, 3), **found))
+        duration_s = round(time.monotonic() - started, 3)
+        blank = replace(self._plan.error(cell, "no-result", ""), device_mode=mode, duration_s=duration_s)
+        return Outcome(conclude(blank, found) if isinstance(found, Pass) else replace(blank, **found))

@@ -19,6 +19,7 @@ from kvproof.matrix.runner import Runner
 from kvproof.matrix.solo import Solo
 from kvproof.model.cell import Cell, WorldKey
 from kvproof.model.errors import UsageError
+from kvproof.model.passing import Pass, conclude
 from kvproof.model.record import Result
 from kvproof.model.scenario import Play, ScenarioFile, scenario_file_of
 from kvproof.model.storage import to_json
@@ -48,6 +49,7 @@ class Found:
 class Exploration:
     tallies: dict[Cell, Counter[str]] = field(default_factory=dict)  # of verdicts, and of "inconclusive"
     examples: dict[Cell, Result] = field(default_factory=dict)  # for each cell, a pass if it has one
+    compared: dict[Cell, Counter[str]] = field(default_factory=dict)  # by all the scenarios that passed
     found: dict[tuple[str, str, str], Found] = field(default_factory=dict)  # by verdict, kind and cause
 
 
@@ -88,14 +90,18 @@ class _Search:
         result = replace(result, id=cell.id, variant=cell.variant, device_mode=mode, **size)
         return apply_known(result, self._solo.config.known) if result.verdict == "fail" else result
 
+    def _found(self, result: Result, play: Play) -> Found:
+        return Found(result, scenario_file_of(result, play, fault=self._solo.prepared.target.fault))
+
     def _note(self, result: Result, kvstore: str, play: Play) -> None:
         cell, exploration = self._cell(kvstore, result.check, play), self._exploration
-        outcome = "inconclusive" if result.cause == "inconclusive" else result.verdict
+        outcome = "inconclusive" if result.cause in ("inconclusive", "nothing-compared") else result.verdict
         exploration.tallies.setdefault(cell, Counter())[outcome] += 1
         if outcome == "pass":
             exploration.examples.setdefault(cell, result)
+            exploration.compared.setdefault(cell, Counter()).update(result.compared)
         elif outcome in ("known", "error"):
-            exploration.found.setdefault(_signature(result), Found(result, scenario_file_of(result, play)))
+            exploration.found.setdefault(_signature(result), self._found(result, play))
 
     def batch(
         self, kvstore: str, kind: str, stages: Sequence[Stage], *, seed: int, stop: float, stop_shrinking: float
@@ -130,14 +136,14 @@ class _Search:
         finally:  # Ctrl-C too keeps the best so far
             if failures:
                 play, result = min(failures, key=lambda failure: len(to_json(failure[0])))
-                self._exploration.found[_signature(result)] = Found(result, scenario_file_of(result, play))
+                self._exploration.found[_signature(result)] = self._found(result, play)
         if failures:
             self._confirm(host, play, result)
 
     def _confirm(self, host: Cell, play: Play, first: Result) -> None:
         again = self._runner.run_plays(host, [play], confirm=False)
         result = replace(first, plays=(*first.plays, again.cause or "pass"), flaky=again.verdict == "pass")
-        self._exploration.found[_signature(result)] = found = Found(result, scenario_file_of(result, play))
+        self._exploration.found[_signature(result)] = found = self._found(result, play)
         self._tell(found)
 
 
@@ -173,7 +179,8 @@ def explore(solo: Solo, exploration: Exploration, *, seconds: float, tell: Calla
 
 def passes(exploration: Exploration) -> list[Result]:
     """Return a result for each world and kind of scenario in which some passed, which says how many."""
-    return [
-        replace(result, message=f"{exploration.tallies[cell]['pass']} generated scenarios passed")
-        for cell, result in exploration.examples.items()
-    ]
+    results = []
+    for cell, example in exploration.examples.items():
+        result, count = conclude(example, Pass(exploration.compared[cell])), exploration.tallies[cell]["pass"]
+        results.append(replace(result, message=f"{count} generated scenarios passed; {result.message}"))
+    return results

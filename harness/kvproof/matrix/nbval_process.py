@@ -1,4 +1,4 @@
-"""Runs nbval on one notebook, in a process of its own, and writes the fields of a result as JSON.
+"""Runs nbval on one notebook, in a process of its own, and writes as JSON the fields of a failure, or what it compared.
 
     python -m kvproof.matrix.nbval_process NOTEBOOK FINDINGS
 
@@ -11,7 +11,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,10 @@ def _plain(text: str) -> str:
 def _lines(outputs: Sequence[Any]) -> list[str]:
     texts = (item.get("text") or item.get("data", {}).get("text/plain") or item.get("evalue", "") for item in outputs)
     return "".join(texts).splitlines()
+
+
+def _has_code(source: str) -> bool:
+    return any(line.strip() and not line.lstrip().startswith("#") for line in source.splitlines())
 
 
 def _where(item: Any) -> str:
@@ -57,11 +61,11 @@ class _Witness:
     def __init__(self, findings: Path) -> None:
         self._findings = findings
         self._item: Any = None
-        self._compared = 0
+        self._compared = {"cells": 0, "stored outputs": 0}
         self._failure: dict[str, str] = {}
         self._cells_ended = threading.Event()
 
-    def _write(self, found: dict[str, str]) -> None:
+    def _write(self, found: Mapping[str, object]) -> None:
         write_atomically(self._findings, json.dumps(found))
 
     def _watch_kernel(self, item: Any) -> None:
@@ -99,17 +103,17 @@ class _Witness:
             return
         if report.failed:
             self._failure = _failure(self._item, report)
-        self._compared += report.passed and bool(self._item.options["check"] and self._item.cell.source.strip())
+        if report.passed and self._item.options["check"] and _has_code(self._item.cell.source):
+            self._compared["cells"] += 1
+            self._compared["stored outputs"] += len(self._item.cell.outputs)
         if report.failed or self._item is self._item.session.items[-1]:
             self._cells_ended.set()
 
     def pytest_sessionfinish(self, exitstatus: int) -> None:
         if self._failure:
             self._write(self._failure)
-        elif exitstatus == pytest.ExitCode.OK and self._compared:
-            self._write({"verdict": "pass"})
         elif exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
-            self._write({"verdict": "skip", "cause": "unobservable", "message": "No cell's output is compared."})
+            self._write({"compared": self._compared})
 
 
 def main(notebook: Path, findings: Path) -> int:

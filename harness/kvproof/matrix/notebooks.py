@@ -13,6 +13,7 @@ from typing import Any
 from kvproof.execution import processes
 from kvproof.execution.scratch import scratch_folder
 from kvproof.model.errors import CannotTell
+from kvproof.model.passing import Pass
 
 TARGET = "notebooks"
 KVSTORE = "notebook"
@@ -25,6 +26,7 @@ N of them, or all if there are fewer. KVPROOF_DEVICES is N in both cases.
 
 A notebook fails if an output differs, if a cell raises, if its kernel dies or if it passes its deadline. It also fails
 if a cell was saved without having run, as after its outputs were stripped, since there is then nothing to compare.
+A notebook in which no cell with code is both run and compared is skipped.
 """
 
 # What a user's shell or pytest run may have set for itself, and must not reach the pytest that runs nbval.
@@ -59,8 +61,8 @@ def _variables(devices: int, gpus: Sequence[str]) -> dict[str, str]:
     return variables
 
 
-def validate(notebook: Path, *, devices: int, gpus: Sequence[str], deadline_s: float) -> dict[str, Any]:
-    """Run a notebook, and return the fields of its result. Raises `CannotTell` if nbval could not judge it."""
+def validate(notebook: Path, *, devices: int, gpus: Sequence[str], deadline_s: float) -> dict[str, Any] | Pass:
+    """Run a notebook, and return a pass or the fields of a failure. Raises `CannotTell` if nbval gave neither."""
     if missing := [name for name in ("nbval", "ipykernel") if importlib.util.find_spec(name) is None]:
         raise CannotTell(f"notebooks need {' and '.join(missing)}: pip install 'kvproof[notebooks]'")
     with scratch_folder() as folder:
@@ -70,6 +72,8 @@ def validate(notebook: Path, *, devices: int, gpus: Sequence[str], deadline_s: f
         command = [sys.executable, "-P", "-m", "kvproof.matrix.nbval_process", str(notebook), str(findings)]
         status, output = processes.run(command, timeout_s=deadline_s, env=variables, cwd=folder)
         found: dict[str, Any] = json.loads(findings.read_text()) if findings.exists() else {}
+    if "compared" in found:
+        return Pass(found["compared"])
     if "verdict" in found:
         return found
     if status is None and found:

@@ -17,4 +17,4 @@ def replay(solo: Solo, file: ScenarioFile, *, place: str) -> Result:
         raise UsageError(f"{place}: {problem}")
     cell = Cell(WorldKey(target.name, kvstore, first.devices, first.workers), file.check, (file.variant,))
     with Runner(target, solo.prepared.description, seed=0) as runner:
-        return runner.run_plays(cell, file.plays)
+        return runner.run_plays(cell, file.plays, strict=False)

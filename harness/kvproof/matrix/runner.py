@@ -1,5 +1,6 @@
 """Takes a cell from its check to its verdict, on one target."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
 from typing import Self
@@ -8,6 +9,8 @@ from msgspec.structs import replace
 
 from kvproof.checks.catalogue import CHECKS
 from kvproof.checks.check import Stage
+from kvproof.checks.controls import control_of
+from kvproof.checks.evidence import CONTROLS, EFFECTS, combined
 from kvproof.checks.judges import Finding, judge
 from kvproof.checks.needs import reason_to_skip
 from kvproof.execution.host import Host
@@ -16,6 +19,7 @@ from kvproof.matrix.worlds import Worlds
 from kvproof.model.cell import Cell, Target, WorldKey
 from kvproof.model.errors import CannotTell, Inconclusive
 from kvproof.model.offer import Description
+from kvproof.model.passing import Pass, conclude
 from kvproof.model.record import Result, result_of
 from kvproof.model.scenario import Play, ScenarioFile, scenario_file_of
 
@@ -53,10 +57,15 @@ class Runner:
         except Unobservable as reason:
             return replace(self._blank(cell), verdict="skip", cause="unsupported", message=str(reason)), None
         result = self.run_plays(cell, plays, confirm=confirm)
-        return result, scenario_file_of(result, *plays) if result.verdict == "fail" else None
+        return result, scenario_file_of(
+            result, *plays, fault=self._host.target.fault
+        ) if result.verdict == "fail" else None
 
-    def run_plays(self, cell: Cell, plays: Sequence[Play], *, confirm: bool = True) -> Result:
-        """Judge these scenarios under a cell's name. With `confirm`, a failure is played again in a fresh world."""
+    def run_plays(self, cell: Cell, plays: Sequence[Play], *, confirm: bool = True, strict: bool = True) -> Result:
+        """Judge these scenarios under a cell's name. With `confirm`, a failure is played again in a fresh world.
+
+        Unless `strict`, scenarios may pass although they ask for no change, as one that was shrunk to a bug may.
+        """
         if cell.world != self._world:
             self.close_worlds()
             self._world, self._hangs = cell.world, 0
@@ -66,7 +75,7 @@ class Runner:
                 return replace(result, verdict="skip", cause="unsupported", message=reason)
             if confirm and self._hangs >= _MOST_HANGS:
                 raise CannotTell(f"not played, since {_MOST_HANGS} cells in a row hung in this world")
-            result = self._judged(result, plays, confirm=confirm)
+            result = self._judged(result, plays, confirm=confirm, strict=strict)
         except Unobservable as reason:
             result = replace(result, verdict="skip", cause="unobservable", message=str(reason))
         except CannotTell as error:
@@ -89,38 +98,43 @@ class Runner:
         world = cell.world
         mode = self._description.device_mode(world.devices * world.workers)
         invariants = CHECKS[cell.check].invariants if cell.check in CHECKS else ()
-        return replace(result_of(cell, mode, "pass"), invariants=invariants)
+        return replace(result_of(cell, mode, "error"), cause="no-result", invariants=invariants)
 
-    def _play(self, kvstore: str, plays: Sequence[Play]) -> tuple[Finding | None, str]:
+    def _play(self, kvstore: str, plays: Sequence[Play]) -> tuple[Finding | Pass, str]:
         histories = self._worlds.play(kvstore, plays)
-        finding = judge(plays, histories, self._description.kvstores[kvstore])
-        if finding:
+        found = judge(plays, histories, self._description.kvstores[kvstore])
+        if isinstance(found, Finding):
             self.close_worlds()
-        return finding, histories[-1].output
+        return found, histories[-1].output
 
-    def _judged(self, blank: Result, plays: Sequence[Play], *, confirm: bool) -> Result:
-        finding, output = self._play(blank.kvstore, plays)
-        self._hangs = self._hangs + 1 if finding and finding.cause == "hung" else 0
-        if finding is None:
-            return blank
-        outcomes = [finding.cause]
-        if confirm:
-            try:
-                again, _ = self._play(blank.kvstore, plays)
-                outcomes.append(again.cause if again else "pass")
-            except (CannotTell, Unobservable):  # the first play's finding stands
-                outcomes.append("error")
-        return replace(
-            blank,
-            verdict="fail",
-            cause=finding.cause,
-            message=finding.message,
-            where=finding.where,
-            seen=finding.seen,
-            due=finding.due,
-            pattern=finding.pattern,
-            series=finding.series,
-            plays=tuple(outcomes),
-            flaky="pass" in outcomes,
-            output=output,
-        )
+    def _play_with_control(self, kvstore: str, plays: Sequence[Play]) -> tuple[Finding | Pass, str]:
+        found, output = self._play(kvstore, plays)
+        if isinstance(found, Finding) or not (control := control_of(plays)):
+            return found, output
+        histories = self._worlds.play(kvstore, control)
+        if not histories[-1].mishaps:  # it need only be accepted: its values are for other checks to judge
+            return combined([found, Pass({CONTROLS: len(control)})]), output
+        finding = judge(control, histories, self._description.kvstores[kvstore])
+        assert isinstance(finding, Finding)
+        return dataclasses.replace(finding, message=f"with nothing to refuse, {finding.message}"), histories[-1].output
+
+    def _attempt(self, blank: Result, plays: Sequence[Play], *, strict: bool) -> Result:
+        found, output = self._play_with_control(blank.kvstore, plays)
+        if isinstance(found, Finding):
+            return replace(blank, verdict="fail", plays=(found.cause,), output=output, **vars(found))
+        demands = [Pass({}, tuple(kind for kind in EFFECTS if kind in found.compared))] if strict else []
+        if check := CHECKS.get(blank.check):
+            demands.append(Pass(dict.fromkeys(check.wants, 0), check.needs))
+        return conclude(blank, combined([found, *demands]))
+
+    def _judged(self, blank: Result, plays: Sequence[Play], *, confirm: bool, strict: bool) -> Result:
+        result = self._attempt(blank, plays, strict=strict)
+        self._hangs = self._hangs + 1 if result.cause == "hung" else 0
+        if result.verdict != "fail" or not confirm:
+            return result
+        try:
+            again = self._attempt(blank, plays, strict=strict)
+            outcome = again.plays[0] if again.verdict == "fail" else "pass" if again.verdict == "pass" else "error"
+        except (CannotTell, Unobservable):  # the first play's finding stands
+            outcome = "error"
+        return replace(result, plays=(*result.plays, outcome), flaky=outcome == "pass")

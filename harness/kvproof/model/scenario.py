@@ -67,6 +67,7 @@ class ScenarioFile(Struct, kw_only=True):
     check: str
     variant: str = ""
     note: str = ""  # for the reader, such as what was seen
+    fault: str = ""  # the name, or the file's name, of a fault that was planted when it failed
     plays: Annotated[tuple[Play, ...], Meta(min_length=1)]
 
 
@@ -74,12 +75,13 @@ def load_scenario_file(path: Path) -> ScenarioFile:
     return read_document(path, ScenarioFile, what="scenario file", newest_format=FORMAT)
 
 
-def scenario_file_of(result: Result, *plays: Play) -> ScenarioFile:
+def scenario_file_of(result: Result, *plays: Play, fault: str = "") -> ScenarioFile:
     return ScenarioFile(
         target=result.target,
         kvstore=result.kvstore,
         check=result.check,
         variant=result.variant,
         note=result.message,
+        fault=Path(fault).name,
         plays=plays,
     )

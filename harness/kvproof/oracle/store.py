@@ -29,6 +29,7 @@ class Reading:
     round: int
     updated: bool  # an optimizer or an updater had a part in it
     rows: list[int] | None = None
+    changed: bool = False  # a pull had to write other values than the buffer held
 
 
 @dataclass
@@ -168,7 +169,8 @@ class _Interpreter:
             picked = [self._row_index[row] for row in rows]
             due = Due(due.value.take(picked), due.effect, [(name, part[picked]) for name, part in due.parts])
         updated = entry.rounds > 0 and (self._rule is not None or self.due.updater_calls is not None)
-        out.reading = Reading(due, f"key {key!r} on {out.name}", key, entry.rounds, updated, rows)
+        changed = not np.array_equal(entry.due.value.mid, untouched[1])
+        out.reading = Reading(due, f"key {key!r} on {out.name}", key, entry.rounds, updated, rows, changed)
 
     def _call(self, rank: int, call: ops.Call, buffers: dict[str, _Buffer]) -> _Waits:
         values: dict[ops.Key, list[_Buffer]] = defaultdict(list)

@@ -10,6 +10,7 @@ from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Mishap, Place
 from kvproof.model.offer import Offer
 from kvproof.model.operations import Optimizer, Recipe
+from kvproof.model.passing import Pass
 from kvproof.model.scenario import Play
 
 
@@ -68,12 +69,12 @@ def test_a_sparse_pull_may_leave_out_only_rows_that_are_zero(rows, values, cause
     )
     seen = {Place(3, 0, 0, "rows"): rows, Place(3, 0, 0, "value"): np.float32(values).reshape(-1, 1)}
     finding = judge([Play(1, 1, store.StoreScenario((operations,)))], [History(seen)], Offer())
-    assert (finding and finding.cause) == cause
+    assert getattr(finding, "cause", None) == cause
 
 
 def test_right_histories_pass():
-    assert judge(summing(), read(4, 4), Offer()) is None
-    assert judge(stepping(), stepped((4, 4)), Offer()) is None
+    assert judge(summing(), read(4, 4), Offer()) == Pass({"pulled values": 1})
+    assert judge(stepping(), stepped((4, 4)), Offer()) == Pass({"weights": 2, "weight changes": 2})
 
 
 @pytest.mark.parametrize(

@@ -171,6 +171,10 @@ def sparse(stage: Stage, variant: str) -> Scenario:
             wanted = (*rows[: 10 - rank % 2][::-1], rows[-1], rows[0])
             plan.add(rank, ops.Call("row_sparse_pull", (key,), outs=outs, rows=wanted))
             plan.read(rank, outs)
+            if variant == "in-place" and stage.replicas == 1:  # its own rows are the sum, whatever the store does
+                fresh = plan.buffers(rank, [key], lambda _, key: plan.like(key, rows=()))
+                plan.add(rank, ops.Call("row_sparse_pull", (key,), outs=fresh, rows=wanted))
+                plan.read(rank, fresh)
     return plan.scenario()
 
 
@@ -203,7 +207,8 @@ def aliasing(stage: Stage, variant: str) -> Scenario:
         plan.round(keys)
     else:
         for rank in plan.ranks:
-            plan.add(rank, *(ops.Overwrite(name, plan.like(keys[0])) for name in spent[rank][0]))
+            for name in spent[rank][0]:  # it is read back, since a write that did nothing would prove nothing
+                plan.add(rank, ops.Overwrite(name, plan.like(keys[0])), ops.Read(name))
         plan.meet()
         plan.all_pull(keys)
     return plan.scenario()

@@ -1,12 +1,13 @@
 """How many updates are taken and counted, and where the schedule stands."""
 
 from kvproof.checks.check import Stage, check, require
+from kvproof.checks.evidence import UPDATE_COUNTS
 from kvproof.checks.training_plan import TrainingPlan, on_worker, scheduled, sites, with_any_schedule
 from kvproof.model import training_scenario as ops
 from kvproof.model.scenario import Scenario
 
 
-@check("counts.updates", "D1", ("adam", "adamax", "ftml"), sites)
+@check("counts.updates", "D1", ("adam", "adamax", "ftml"), sites, wants=(UPDATE_COUNTS,))
 def updates(stage: Stage, optimizer: str, site: str) -> Scenario:
     """One step counts as one update, whatever the device count.
 
@@ -27,7 +28,7 @@ def schedule(stage: Stage, form: str, site: str) -> Scenario:
     return plan.scenario(scheduled("sgd", form), plan.train(4), site=site)
 
 
-@check("counts.accumulation", "D1 D2 B3", sites)
+@check("counts.accumulation", "D1 D2 B3", sites, wants=(UPDATE_COUNTS,))
 def accumulation(stage: Stage, site: str) -> Scenario:
     """Counters and schedules advance once for each window, not for each pass."""
     plan = TrainingPlan(stage)
@@ -68,11 +69,12 @@ def epochs(stage: Stage) -> Scenario:
     return TrainingPlan(stage).scenario(with_any_schedule(stage, "sgd"), fit, site=on_worker(stage))
 
 
-@check("counts.short_window", "D1 C2")
+@check("counts.short_window", "D1 C2", needs=(UPDATE_COUNTS,))
 def short_window(stage: Stage) -> Scenario:
     """The short window at the end of an epoch makes one update, which all replicas share.
 
-    Its scale is not judged here, so a framework that fails `equivalence.epochs` is still held to this much.
+    Its scale is not judged here, so a framework that fails `equivalence.epochs` is still held to this much. The
+    weights must move, and only the trainer's counters can show that they moved once.
     """
     fit = ops.Fit(3 * 2 * stage.replicas, 2, epochs=2, accumulation=2, judged="updates")
     return TrainingPlan(stage).scenario("adam", fit, site=on_worker(stage), observe=("counts", "state"))

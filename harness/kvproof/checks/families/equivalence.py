@@ -3,6 +3,7 @@
 import math
 
 from kvproof.checks.check import Stage, check, require, where
+from kvproof.checks.evidence import GRADIENTS
 from kvproof.checks.stock_plan import stock_scenario, stock_variants
 from kvproof.checks.store_plan import StorePlan, some_keys
 from kvproof.checks.training_plan import OPTIMIZERS, TrainingPlan, on_worker, sites
@@ -28,7 +29,7 @@ def store(stage: Stage, optimizer: str) -> Scenario:
     return plan.scenario()
 
 
-@check("equivalence.step", "B1", ("sgd", "momentum", "adam"), sites)
+@check("equivalence.step", "B1", ("sgd", "momentum", "adam"), sites, wants=(GRADIENTS,))
 def step(stage: Stage, optimizer: str, site: str) -> Scenario:
     """Gradients and weights are those of one device that has the whole batch.
 

@@ -1,6 +1,7 @@
 """Starting a job, and giving keys their first values."""
 
 from kvproof.checks.check import SEVERAL_RANKS, Stage, check, require
+from kvproof.checks.evidence import REFUSALS, RESOURCES
 from kvproof.checks.store_plan import StorePlan, keys_of, some_keys
 from kvproof.checks.training_plan import TrainingPlan, on_worker
 from kvproof.model import store_scenario as ops
@@ -11,7 +12,7 @@ _NO_ENTRY = "the driver declares no entry points that join a job"
 _RACING_KEYS = 208  # a race that takes one key in twenty is then missed once in 40,000 runs
 
 
-@check("init.once", "E4")
+@check("init.once", "E4", needs=(RESOURCES,))
 def once(stage: Stage) -> list[Play]:
     """The communication layer is built once, whichever entry point comes first.
 
@@ -32,7 +33,7 @@ def again(stage: Stage) -> Scenario:
     return LifecycleScenario((first, "leave", first))
 
 
-@check("init.key_once", "E4", ("int", "str"))
+@check("init.key_once", "E4", ("int", "str"), needs=(REFUSALS,))
 def key_once(stage: Stage, kind: str) -> Scenario:
     """A second init of a key is refused, and changes nothing."""
     plan, shapes = StorePlan(stage), keys_of(kind, [(2, 3)])

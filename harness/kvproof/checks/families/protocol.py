@@ -1,6 +1,7 @@
 """Rounds, ordering and refusals."""
 
 from kvproof.checks.check import SEVERAL_RANKS, Stage, check, require, where
+from kvproof.checks.evidence import BARRIERS, REFUSALS
 from kvproof.checks.needs import lacking
 from kvproof.checks.store_plan import SUBTRACT, StorePlan, some_keys
 from kvproof.checks.training_plan import TrainingPlan, on_worker, sites
@@ -65,16 +66,17 @@ def duplicates(stage: Stage, _: str) -> Scenario:
     return plan.scenario()
 
 
-@check("protocol.barrier", "E3", SEVERAL_RANKS)
+@check("protocol.barrier", "E3", SEVERAL_RANKS, needs=(BARRIERS,))
 def barrier(stage: Stage, _: str) -> Scenario:
     """No rank leaves a barrier before the last has entered it."""
     plan = StorePlan(stage)
     for late in (stage.ranks - 1, 0):
+        plan.meet()
         plan.everyone(Delay(late, _LAG_S), ops.Barrier())
     return plan.scenario()
 
 
-@check("protocol.dead_peer", "E3", SEVERAL_RANKS)
+@check("protocol.dead_peer", "E3", SEVERAL_RANKS, needs=(REFUSALS,))
 def dead_peer(stage: Stage, _: str) -> Scenario:
     """When a rank dies, the others get an error. They neither hang nor carry on without it."""
     victim, why = stage.ranks - 1, "a rank has died"
@@ -85,19 +87,20 @@ def dead_peer(stage: Stage, _: str) -> Scenario:
     plan, shapes = StorePlan(stage), some_keys(stage, (2, 3))
     keys = tuple(shapes)
     plan.init(shapes)
-    plan.round(keys)
+    plan.round(keys, "pushpull")
     plan.everyone(Die(victim))
     for rank in range(victim):
         plan.add(rank, ops.Call("pushpull", keys, plan.buffers(rank, keys), plan.outs(rank, keys), refused=why))
     return plan.scenario()
 
 
-@check("protocol.refusals", "F2", ("unknown-key", "push-shape", "pull-shape", "dtype"))
+@check("protocol.refusals", "F2", ("unknown-key", "push-shape", "pull-shape", "dtype"), needs=(REFUSALS,))
 def refusals(stage: Stage, mistake: str) -> Scenario:
     """A call with a wrong key, shape or number type raises, and changes nothing.
 
-    Each such call has one array, since shortcuts for a single array tend to skip the checks. Only rank 0 makes a
-    wrong push, so that one which is accepted shows at once and leaves no round half done.
+    Where a store takes lists of any length, each such call has one array, since shortcuts for a single array tend to
+    skip the checks. Only rank 0 makes a wrong push, so that one which is accepted shows at once and leaves no round
+    half done. The same calls without the mistake follow, and must work.
     """
     if mistake == "dtype":
         require(stage.offers("dtype_refusals"), lacking("dtype_refusals", stage.offer))
@@ -108,12 +111,19 @@ def refusals(stage: Stage, mistake: str) -> Scenario:
         "unknown-key": (plan.recipe(shape), "the key was never initialised"),
         "dtype": (plan.recipe(shape, dtype="float64"), "the key has another number type"),
     }.get(mistake, (plan.recipe((4, 3)), "the key has another shape"))
+    devices = range(1 if stage.offers("long_lists") else stage.rank_devices)
     for rank in plan.ranks if mistake == "pull-shape" else (0,):
-        keys, buffers = (stranger if mistake == "unknown-key" else key,), ((plan.buffer(rank, wrong, 0),),)
+        keys = (stranger if mistake == "unknown-key" else key,)
+        buffers = (tuple(plan.buffer(rank, wrong, device) for device in devices),)
         pull, push = ops.Call("pull", keys, outs=buffers, refused=why), ops.Call("push", keys, buffers, refused=why)
         plan.add(rank, pull if mistake == "pull-shape" else push)
     plan.all_pull([key])
     plan.round([key])
+    if len(devices) < stage.rank_devices:
+        for rank in plan.turns():
+            pushed, out = (plan.buffer(rank, plan.like(key), 0) for _ in range(2))
+            plan.add(rank, ops.Call("push", (key,), ((pushed,),)), ops.Call("pull", (key,), outs=((out,),)))
+            plan.add(rank, ops.Read(out))
     return plan.scenario()
 
 

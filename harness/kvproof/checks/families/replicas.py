@@ -1,6 +1,7 @@
 """Replicas against each other."""
 
 from kvproof.checks.check import Stage, check, where
+from kvproof.checks.evidence import STATES
 from kvproof.checks.store_plan import StorePlan, some_keys
 from kvproof.checks.training_plan import TrainingPlan, sites
 from kvproof.model import store_scenario as ops
@@ -38,7 +39,7 @@ def start(stage: Stage, role: str, site: str) -> Scenario:
     return plan.scenario("sgd", plan.train(2), parameters=parameters, site=site, distinct_starts=True)
 
 
-@check("replicas.agreement", "C2", ("momentum", "adam"), sites)
+@check("replicas.agreement", "C2", ("momentum", "adam"), sites, wants=(STATES,))
 def agreement(stage: Stage, optimizer: str, site: str) -> Scenario:
     """After every step, weights and optimizer state are bit for bit the same on all replicas.
 

@@ -1,15 +1,20 @@
-"""Pure functions from scenarios and their histories to a finding, or None for a pass.
+"""Pure functions from scenarios and their histories to a `Finding`, or to a `Pass` that counts what agreed.
 
 A judge raises `CannotTell` where evidence is missing, or its bound could not tell right from wrong.
 """
 
+import contextlib
 from collections.abc import Sequence
 
+import numpy as np
+
+from kvproof.checks.evidence import SETTINGS, combined
 from kvproof.checks.judges import lifecycle, stock, store, training
 from kvproof.checks.judges.finding import CutShort, Finding, evidence
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Offer
+from kvproof.model.passing import Pass
 from kvproof.model.scenario import LifecycleScenario, Play, Scenario, SettingScenario, StockScenario
 from kvproof.model.store_scenario import Call, StoreScenario
 from kvproof.model.training_scenario import TrainingScenario
@@ -17,17 +22,21 @@ from kvproof.model.training_scenario import TrainingScenario
 __all__ = ["Finding", "judge"]
 
 
-def _judge_setting(play: Play, history: History, offer: Offer) -> Finding | None:
+def _judge_setting(play: Play, history: History, offer: Offer) -> Finding | Pass:
     assert isinstance(play.scenario, SettingScenario)
+    values = 0
     for rank in range(offer.layout(play.devices, play.workers)[0]):
         single, here = evidence(history, Place(0, 0, rank, "setting"))
         if single is None and here is None:
             raise CannotTell(f"the driver gave no value for {play.scenario.name}")
+        single, here = (each.tolist() if isinstance(each, np.ndarray) else each for each in (single, here))
         if single != here:
             where = f"{play.scenario.name} on rank {rank}"
             message = f"{where} is {here!r} when left unset, and {single!r} on the single-device path"
             return Finding("default-differs", message, where, repr(here), repr(single))
-    return None
+        if single not in ("", [], {}):
+            values += 1
+    return Pass({SETTINGS: values})
 
 
 def _activity(scenario: Scenario, rank: int, operation: int | None) -> str:
@@ -51,27 +60,33 @@ def _mishap(play: Play, history: History) -> Finding:
         return Finding(mishap.cause, mishap.message)
     activity = _activity(play.scenario, mishap.rank, mishap.operation)
     what = f"rank {mishap.rank} raised {mishap.message}" if mishap.cause == "raised" else mishap.message
+    if mishap.operation is not None:
+        doubt = history.observations.get(Place(mishap.operation, 0, mishap.rank, "no refusal"))
+        what += f". That is no refusal: {doubt}" if doubt else ""
     return Finding(mishap.cause, f"in {activity}: {what}", f"rank {mishap.rank}, {activity}")
 
 
-def _compare(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | None:
+def _compare(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | Pass:
     kind = type(plays[0].scenario)
     if any(type(play.scenario) is not kind for play in plays):
         raise CannotTell("the plays of one cell must be of one kind")
     if kind in (TrainingScenario, LifecycleScenario):
         return (training.judge if kind is TrainingScenario else lifecycle.judge)(plays, histories, offer)
     one = store.judge if kind is StoreScenario else stock.judge if kind is StockScenario else _judge_setting
-    return next(
-        filter(None, (one(play, history, offer) for play, history in zip(plays, histories, strict=False))), None
-    )
+    passes = []
+    for play, history in zip(plays, histories, strict=False):
+        if isinstance(found := one(play, history, offer), Finding):
+            return found
+        passes.append(found)
+    return combined(passes)
 
 
-def judge(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | None:
+def judge(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | Pass:
     """Judge a cell. Its plays stop at the first mishap; a wrong value that came before that is the better finding."""
     if len(histories) < len(plays) and not (histories and histories[-1].mishaps):
         raise CannotTell("a scenario was not played")
-    try:
-        finding = _compare(plays, histories, offer)
-    except CutShort:
-        finding = None
-    return finding or (_mishap(plays[len(histories) - 1], histories[-1]) if histories[-1].mishaps else None)
+    with contextlib.suppress(CutShort):
+        found = _compare(plays, histories, offer)
+        if isinstance(found, Finding) or not histories[-1].mishaps:
+            return found
+    return _mishap(plays[len(histories) - 1], histories[-1])

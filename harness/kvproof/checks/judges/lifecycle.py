@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from kvproof.checks.evidence import RESOURCES, SUMS, combined
 from kvproof.checks.judges.finding import Finding, evidence
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Offer
+from kvproof.model.passing import Pass
 from kvproof.model.scenario import LifecycleScenario, Play
 
 
@@ -19,7 +21,8 @@ def _built_again(held: Mapping[str, int], limit: Mapping[str, int], where: str, 
 
 def _judge_rank(
     calls: Sequence[str], history: History, rank: int, ranks: int, offer: Offer, alone: Mapping[str, Mapping[str, int]]
-) -> Finding | None:
+) -> Finding | Pass:
+    compared = {SUMS: 0, RESOURCES: 0}
     called: list[str] = []
     held: Mapping[str, int] = {}
     for index, name in enumerate(calls):
@@ -35,16 +38,20 @@ def _judge_rank(
             return Finding("wrong-sum", f"{where}: a sum over the ranks is wrong", where, f"{probe:g}", str(due))
         before, held = held, evidence(history, Place(index, 0, rank, "held"))
         finding = _built_again(held, before, where, "before this repeated call") if name in called else None
+        if ranks > 1:  # a lone rank's own number comes back from a job that does not exist, too
+            compared[SUMS] += 1
+        if index:  # the first call only sets the measure
+            compared[RESOURCES] += sum(count > 0 for count in held.values())
         called.append(name)
         if not finding and len(set(called)) > 1 and set(called) <= set(alone):
             most = {resource: max(alone[each][resource] for each in called) for resource in held}
             finding = _built_again(held, most, where, "are the most that one of these calls needs alone")
         if finding:
             return finding
-    return None
+    return Pass(compared)
 
 
-def judge(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | None:
+def judge(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | Pass:
     played = [
         (play.scenario.calls, history)
         for play, history in zip(plays, histories, strict=False)
@@ -54,10 +61,12 @@ def judge(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> 
     # A first call that raised on some rank has built only a part, which is no measure for the other orders.
     refusals = [Place(0, 0, rank, "refusal") for rank in range(ranks)]
     whole = [(calls, history) for calls, history in played if not any(map(history.observations.get, refusals))]
+    passes = []
     for rank in range(ranks):
         first = Place(0, 0, rank, "held")
         alone = {calls[0]: history.observations[first] for calls, history in whole if first in history.observations}
         for calls, history in played:
-            if finding := _judge_rank(calls, history, rank, ranks, offer, alone):
-                return finding
-    return None
+            if isinstance(found := _judge_rank(calls, history, rank, ranks, offer, alone), Finding):
+                return found
+            passes.append(found)
+    return combined(passes)

@@ -9,42 +9,53 @@ from typing import Any
 
 import numpy as np
 
+from kvproof.checks.evidence import GRADIENTS, LOSSES
 from kvproof.checks.judges.compare import factor, require_power, show, world_sizes
 from kvproof.checks.judges.finding import Finding, evidence
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Offer
+from kvproof.model.passing import Pass
 from kvproof.model.scenario import Play, StockScenario
 
 _MARGIN = 64  # on one sample of the rounding spread, since the target splits and orders its sums otherwise
 
 
-def _flat(outcome: Mapping[str, Any], quantity: str, names: list[str]) -> Any:
+def _flat(outcome: Mapping[str, Any], quantity: str, plain: Mapping[str, Any]) -> Any:
     if quantity == "loss":
         return np.array([outcome["loss"]])
     gradients = outcome["gradients"]
-    if missing := [name for name in names if name not in gradients]:
-        raise CannotTell(f"the driver breaks the contract: it gave no gradient for {missing[0]!r}")
-    return np.concatenate([np.ravel(gradients[name]).astype(np.float64) for name in names])
+    if not plain["gradients"]:
+        raise CannotTell("the plain loop gave no gradients to compare with")
+    for name, expected in plain["gradients"].items():
+        if name not in gradients or gradients[name].size != expected.size:
+            raise CannotTell(
+                f"the driver breaks the contract: it gave no gradient of size {expected.size} for {name!r}"
+            )
+    return np.concatenate([np.ravel(gradients[name]).astype(np.float64) for name in plain["gradients"]])
 
 
-def judge(play: Play, history: History, offer: Offer) -> Finding | None:
+def judge(play: Play, history: History, offer: Offer) -> Finding | Pass:
     scenario = play.scenario
     assert isinstance(scenario, StockScenario)
     ranks, devices = offer.layout(play.devices, play.workers)
     sizes = world_sizes(ranks, devices, play.workers) | {"the passes in a window": len(scenario.rows)}
     sizes["the replicas times the passes"] = ranks * devices * len(scenario.rows)
     plain, rough = (evidence(history, Place(0, 0, 0, dtype)) for dtype in ("float64", "float32"))
+    other = history.observations.get(Place(0, 0, 0, "other rows"))
     names = list(plain["gradients"])
     items = sum(max(1, row.end - row.first) for batches in scenario.rows for batch in batches for row in batch)
     for quantity in scenario.observe:
-        due = _flat(plain, quantity, names) if names else np.zeros(1)
-        if not (size := float(np.linalg.norm(due))) > 0:
-            raise CannotTell(f"the plain loop gave no {quantity} to compare with")
-        bound = _MARGIN * max(float(np.linalg.norm(_flat(rough, quantity, names) - due)) / size, 2.0**-24)
+        due = _flat(plain, quantity, plain)
+        size, spread = (float(np.linalg.norm(each)) for each in (due, _flat(rough, quantity, plain) - due))
+        if not (size > 0 and np.isfinite([size, spread]).all()):
+            raise CannotTell(f"the plain loop gave no finite, nonzero {quantity} to compare with")
+        if other and np.array_equal(_flat(other, quantity, plain), due):
+            raise CannotTell(f"the plain loop gives the same {quantity} whatever `self.scenario.rows` holds")
+        bound = _MARGIN * max(spread / size, 2.0**-24)
         for rank in range(ranks):
             update = evidence(history, Place(0, 0, rank, "update"))
-            seen = _flat(update, quantity, names)
+            seen = _flat(update, quantity, plain)
             if (error := float(np.linalg.norm(seen - due)) / size) <= bound:
                 continue
             message = f"is off by {error:.2g} of its size on rank {rank}; rounding explains {bound:.1g}"
@@ -58,4 +69,5 @@ def judge(play: Play, history: History, offer: Offer) -> Finding | None:
             pattern = pattern or "no single factor: samples or tokens are weighted unequally"
             return Finding("wrong-gradient", f"the gradient {message}", where, shown[0], shown[1], pattern)
         require_power(bound, 1 / items, f"the {quantity}")
-    return None
+    kinds = {"gradients": (GRADIENTS, len(names) * ranks), "loss": (LOSSES, ranks)}
+    return Pass(dict(kinds[quantity] for quantity in scenario.observe))

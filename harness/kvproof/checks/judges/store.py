@@ -1,15 +1,18 @@
 """Judges a store scenario."""
 
 import math
+from collections import Counter
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
+from kvproof.checks.evidence import BARRIERS, PULLED, REFUSALS, UNCHANGED, UPDATER_CALLS
 from kvproof.checks.judges.compare import mismatch, read_pattern, require_power, world_sizes
 from kvproof.checks.judges.finding import CutShort, Finding, evidence, must_be_refused
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Offer
+from kvproof.model.passing import Pass
 from kvproof.model.record import Series
 from kvproof.model.scenario import Play
 from kvproof.model.store_scenario import Barrier, Call, StoreScenario
@@ -94,7 +97,24 @@ def _judge_updater(scenario: StoreScenario, history: History, due: StoreDue) -> 
     return None
 
 
-def judge(play: Play, history: History, offer: Offer) -> Finding | None:
+def _evidence(scenario: StoreScenario, due: StoreDue) -> Pass:
+    """Count what was compared in a scenario that went as it should."""
+    compared: Counter[str] = Counter(PULLED if each.changed else UNCHANGED for each in due.readings.values())
+    if any(each.key is not None for each in due.readings.values()):
+        compared.setdefault(PULLED, 0)
+    if barriers := min(sum(isinstance(each, Barrier) for each in own) for own in scenario.ranks):
+        compared[BARRIERS] = barriers if len(scenario.ranks) > 1 else 0
+    if due.updater_calls is not None:
+        compared[UPDATER_CALLS] = due.updater_calls
+    calls = [each for own in scenario.ranks for each in own if isinstance(each, Call)]
+    if refused := [call.verb for call in calls if call.refused]:
+        # A verb that raises whatever it is given refuses nothing.
+        accepted = {call.verb for call in calls if not call.refused}
+        compared[REFUSALS] = sum(verb in accepted for verb in refused)
+    return Pass(dict(compared))
+
+
+def judge(play: Play, history: History, offer: Offer) -> Finding | Pass:
     scenario = play.scenario
     assert isinstance(scenario, StoreScenario)
     due = interpret(scenario, offer)
@@ -116,4 +136,4 @@ def judge(play: Play, history: History, offer: Offer) -> Finding | None:
         finding = _judge_updater(scenario, history, due)
     for reading in () if finding or history.mishaps else due.readings.values():
         require_power(reading.due.value.radius, reading.due.effect, reading.about)
-    return finding
+    return finding or _evidence(scenario, due)

@@ -1,5 +1,6 @@
 """Walks a cell's training plays beside the oracle, giving each moment at which something is due."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -31,6 +32,7 @@ class Moment:
     updates: Sequence[Update] = ()  # for each rank
     quantities: Sequence[str] = ()
     metric: Ball | None = None
+    first_update: Update | None = None  # of a fit, as if it began with sample 0
 
     @property
     def key(self) -> tuple[int, int, int]:
@@ -38,6 +40,9 @@ class Moment:
 
     def seen(self, quantity: str, rank: int) -> Any:
         return evidence(self.history, Place(self.operation, self.step, rank, quantity))
+
+    def by_replica(self, quantity: str) -> list[dict[str, Any]]:
+        return [arrays for rank in range(self.ranks) for arrays in self.seen(quantity, rank)]
 
 
 def _steps(model: Model, operation: ops.TrainingOperation, windows: Sequence[ops.Window]) -> Iterator[list[Update]]:
@@ -69,7 +74,10 @@ def moments(plays: Sequence[Play], histories: Sequence[History], offer: Offer, t
             if isinstance(operation, ops.Evaluate):
                 padding = -operation.samples % (ranks * devices) if offer.conventions.metrics == "padded" else 0
                 metric = model.mean_loss([each % operation.samples for each in range(operation.samples + padding)])
-            yield Moment(number, index, -1, scenario, history, ranks, devices, metric=metric)
+            first = None
+            if isinstance(operation, ops.Fit | ops.Refit):
+                first = copy.deepcopy(model).step(((ops.Batch((0,)),) * (ranks * devices),), 1)[0]
+            yield Moment(number, index, -1, scenario, history, ranks, devices, metric=metric, first_update=first)
             if isinstance(operation, ops.Fit):
                 epochs = data.served(history, index, operation, ranks, ranks * devices)
                 windows = [window for epoch in epochs for window in data.windows(epoch, operation.accumulation)]

@@ -1,11 +1,13 @@
 """Judges the training scenarios of one cell together. The first step that disagrees is the finding."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from kvproof.checks.judges import data
+from kvproof.checks import evidence as kinds
+from kvproof.checks.judges import data, movement
 from kvproof.checks.judges.compare import factor, lost_precision, mismatch, require_power, show, world_sizes
 from kvproof.checks.judges.diagnosis import Suspect
 from kvproof.checks.judges.finding import Finding, evidence, must_be_refused
@@ -15,21 +17,29 @@ from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Offer
 from kvproof.model.operations import Die
+from kvproof.model.passing import Pass
 from kvproof.model.scenario import Play
 from kvproof.oracle.ball import Ball
 from kvproof.oracle.training import Twist
 
 _Findings = Iterator[Finding | None]
 _REPORTED = {"learning_rate": "learning rate", "norm": "gradient norm", "loss": "loss"}
-
-
-def _by_replica(moment: Moment, quantity: str) -> list[dict[str, Any]]:
-    return [arrays for rank in range(moment.ranks) for arrays in moment.seen(quantity, rank)]
+_KINDS = {
+    "placement": kinds.PLACEMENTS,
+    "counts": kinds.UPDATE_COUNTS,
+    "gradients": kinds.GRADIENTS,
+    "weights": kinds.WEIGHTS,
+    "state": kinds.STATES,
+    "learning_rate": kinds.LEARNING_RATES,
+    "norm": kinds.NORMS,
+    "loss": kinds.LOSSES,
+    "metric": kinds.LOSSES,
+}
 
 
 def _drift(moment: Moment, quantity: str) -> Finding | None:
     first: dict[str, tuple[int, Any]] = {}
-    for replica, arrays in enumerate(_by_replica(moment, quantity)):
+    for replica, arrays in enumerate(moment.by_replica(quantity)):
         for name, array in arrays.items():
             other, model = first.setdefault(name, (replica, array))
             if array.shape != model.shape or array.tobytes() != model.tobytes():
@@ -42,10 +52,18 @@ def _drift(moment: Moment, quantity: str) -> Finding | None:
     return None
 
 
+def _shared_states(moment: Moment) -> int:
+    """Count the arrays of optimizer state that another replica holds too, and that hold a number other than zero."""
+    replicas = moment.by_replica("state")
+    holders = Counter(name for own in replicas for name, array in own.items() if np.nan_to_num(array).any())
+    return sum(count for count in holders.values() if count > 1)
+
+
 class _Judge:
     def __init__(self, plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> None:
         self._plays, self._histories, self._offer = plays, histories, offer
         self._bounds: list[tuple[float, float, str]] = []
+        self.compared: Counter[str] = Counter()
 
     def _sizes(self, moment: Moment) -> dict[str, int]:
         return world_sizes(moment.ranks, moment.devices, self._plays[moment.play].workers)
@@ -57,6 +75,7 @@ class _Judge:
             signs = moment.seen("placement", rank)
             if not signs or not set(signs.values()) <= {"store", "worker"}:
                 raise CannotTell(f"the driver breaks the contract: placement() returned {dict(signs)}")
+            self.compared[kinds.PLACEMENTS] += len(signs)
             due = due or next(iter(signs.values()))
             if wrong := [sign for sign, place in signs.items() if place != due]:
                 seen, asked = f"on the {signs[wrong[0]]}", "left unset" if flag is None else flag
@@ -68,9 +87,10 @@ class _Judge:
 
     def _counts(self, moment: Moment) -> _Findings:
         counts = [
-            (n, name, replica) for replica, own in enumerate(_by_replica(moment, "counts")) for name, n in own.items()
+            (n, name, replica) for replica, own in enumerate(moment.by_replica("counts")) for name, n in own.items()
         ]
         update = moment.updates[-1]
+        self.compared[kinds.UPDATE_COUNTS] += len(counts)
         if not (wrong := [each for each in counts if each[0] != update.count]):
             return
         count, name, replica = max(wrong, key=lambda each: (each[0], -each[2]))
@@ -90,7 +110,7 @@ class _Judge:
 
     def _arrays(self, moment: Moment, quantity: str) -> _Findings:
         drift = None if self._offer.asynchronous else _drift(moment, quantity)
-        replicas = _by_replica(moment, quantity)
+        replicas = moment.by_replica(quantity)
         alike = not (drift or self._offer.asynchronous) and all(each.keys() == replicas[0].keys() for each in replicas)
         for replica, arrays in enumerate(replicas[:1] if alike else replicas):  # if alike, then bit for bit
             update = moment.updates[replica // moment.devices]
@@ -99,6 +119,10 @@ class _Judge:
                     if quantity == "weights":
                         raise CannotTell(f"the driver breaks the contract: weights() lacks {name!r}")
                     continue
+                holders = len(replicas) if alike else 1
+                self.compared[_KINDS[quantity]] += holders
+                if quantity == "weights" and movement.must_move(update, name):
+                    self.compared[kinds.WEIGHT_CHANGES] += holders
                 if wrong := mismatch(arrays[name], due):
                     suspect = Suspect(self._plays, self._histories, self._offer, moment, quantity, replica, name)
                     cause = "wrong-update" if quantity == "weights" else "wrong-gradient"
@@ -113,13 +137,31 @@ class _Judge:
         self._bounds.append((float(due.radius), abs(float(due.mid)) / moment.ranks / moment.devices, what))
         for rank in range(moment.ranks):
             seen = evidence(moment.history, Place(moment.operation, max(0, moment.step), rank, quantity))
+            self.compared[_KINDS[quantity]] += 1
             if wrong := mismatch(seen, due):
                 message = f"{where}: rank {rank} reports another {what} than one device would"
                 pattern = "" if quantity == "learning_rate" else factor(seen, due.mid, self._sizes(moment))
                 yield Finding("wrong-report", message, f"{where}, rank {rank}", wrong.seen, wrong.due, pattern)
 
+    def _moved(self, found: Finding | int) -> _Findings:
+        if isinstance(found, Finding):
+            yield found
+        else:
+            self.compared[kinds.WEIGHT_CHANGES] += found
+
+    def _refused(self, history: History, operation: int, ranks: Iterable[int], why: str) -> _Findings:
+        for rank in ranks:
+            self.compared[kinds.REFUSALS] += 1
+            yield must_be_refused(history, operation, rank, why)
+
+    def _served(self, moment: Moment, fit: ops.Fit, leg: str) -> list[data.Epoch]:
+        epochs = data.served(moment.history, moment.operation, fit, moment.ranks, moment.ranks * moment.devices, leg)
+        self.compared[kinds.SAMPLES] += sum(len(batch) for epoch in epochs for own in epoch for batch in own)
+        return epochs
+
     def _step(self, moment: Moment) -> _Findings:
         update = moment.updates[0]
+        self.compared.update(dict.fromkeys([*map(_KINDS.__getitem__, moment.quantities), kinds.WEIGHT_CHANGES], 0))
         if "placement" in moment.quantities:
             yield from self._placement(moment)
         if "counts" in moment.quantities:
@@ -128,7 +170,11 @@ class _Judge:
             if quantity in moment.quantities and not (update.skipped and quantity == "gradients"):
                 yield from self._arrays(moment, quantity)
         if "state" in moment.quantities:
+            self.compared[kinds.STATES] += _shared_states(moment)
             yield _drift(moment, "state")
+        if "weights" not in moment.quantities and isinstance(moment.scenario.operations[moment.operation], ops.Fit):
+            yield _drift(moment, "weights")
+            yield from self._moved(movement.in_step(moment))
         for quantity, what in _REPORTED.items():
             if quantity in moment.quantities and not update.skipped:
                 due = getattr(update, quantity)
@@ -143,7 +189,7 @@ class _Judge:
     def _update_count(self, moment: Moment, due: int) -> _Findings:
         for rank in range(moment.ranks) if not moment.history.mishaps else ():
             places = moment.history.observations
-            taken = len({p.step for p in places if p[::2] == (moment.operation, rank) and p.quantity != "served"})
+            taken = len({p.step for p in places if p[::2] == (moment.operation, rank) and p.quantity in _KINDS})
             if taken != due:
                 message = f"rank {rank} took {taken} updates, and the data and the window length make {due}"
                 yield Finding("update-count", message, f"rank {rank}", str(taken), str(due))
@@ -155,21 +201,23 @@ class _Judge:
                 yield from self._update_count(moment, len(operation.windows))
             case ops.Train(refused=why):
                 dead = {each.rank for each in operations[: moment.operation] if isinstance(each, Die)}
-                for rank in set(range(moment.ranks)) - dead:
-                    yield must_be_refused(moment.history, moment.operation, rank, why)
+                yield from self._refused(moment.history, moment.operation, set(range(moment.ranks)) - dead, why)
             case ops.Fit():
-                replicas = moment.ranks * moment.devices
-                epochs = data.served(moment.history, moment.operation, operation, moment.ranks, replicas)
+                epochs = self._served(moment, operation, "served")
                 if operation.judged == "updates":
-                    yield from self._update_count(moment, data.due_updates(operation, replicas, self._offer))
+                    due = data.due_updates(operation, moment.ranks * moment.devices, self._offer)
+                    yield from self._update_count(moment, due)
                 yield data.judge_coverage(epochs, operation, self._offer)
                 if operation.judged == "order":
                     yield data.judge_order(epochs, operation)
+                if operation.judged != "updates":
+                    yield from self._moved(movement.in_fit(moment, "served"))
             case ops.Refit(fit=fit):
-                place = moment.history, moment.operation, fit, moment.ranks, moment.ranks * moment.devices
-                whole_run = data.served(*place)
+                whole_run = self._served(moment, fit, "served")
                 yield data.judge_coverage(whole_run, fit, self._offer)
-                yield data.judge_position(whole_run, data.served(*place, "resumed"), operation)
+                yield data.judge_position(whole_run, self._served(moment, fit, "resumed"), operation)
+                for leg in ("served", "resumed"):
+                    yield from self._moved(movement.in_fit(moment, leg))
             case ops.Evaluate():
                 assert moment.metric is not None
                 yield from self._reported(moment, "metric", "mean loss", moment.metric, "evaluation")
@@ -177,13 +225,14 @@ class _Judge:
     def findings(self) -> _Findings:
         for play, history in zip(self._plays, self._histories, strict=False):
             assert isinstance(play.scenario, ops.TrainingScenario)
-            for rank in range(self._offer.layout(play.devices, play.workers)[0]) if play.scenario.refused else ():
-                yield must_be_refused(history, -1, rank, play.scenario.refused)
+            if why := play.scenario.refused:
+                yield from self._refused(history, -1, range(self._offer.layout(play.devices, play.workers)[0]), why)
         for moment in moments(self._plays, self._histories, self._offer, Twist()):
             yield from self._step(moment) if moment.updates else self._operation(moment)
         for bound in () if self._histories[-1].mishaps else self._bounds:
             require_power(*bound)
 
 
-def judge(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | None:
-    return next(filter(None, _Judge(plays, histories, offer).findings()), None)
+def judge(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | Pass:
+    cell = _Judge(plays, histories, offer)
+    return next(filter(None, cell.findings()), None) or Pass(dict(cell.compared))

@@ -6,13 +6,14 @@ import os
 import signal
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kvproof.guest.channel import Channel
 from kvproof.guest.contract import ContractError, Driver, KVStore, Unobservable, World
+from kvproof.guest.refusal import why_not_a_refusal
 
 if TYPE_CHECKING:
     from kvproof.guest.recipes import Array
@@ -45,13 +46,17 @@ class Session:
     def observe(self, quantity: str, value: object, *, step: int = 0) -> None:
         self.channel.queue(event="saw", operation=self.operation, step=step, quantity=quantity, value=value)
 
-    def attempt(self, action: Callable[[], object]) -> None:
-        """Do something that may raise, and observe the error's text, or None."""
+    def attempt(self, action: Callable[[], object], *, unknown_keys: Iterable[object] = ()) -> None:
+        """Do something that the target may refuse, and observe the refusal's text, or None. Other errors pass on."""
         try:
             action()
         except (ContractError, Unobservable):
             raise
         except Exception as error:
+            doubt = why_not_a_refusal(error, self.driver.refusal_types, unknown_keys=unknown_keys)
+            if doubt:
+                self.observe("no refusal", doubt)
+                raise
             self.observe("refusal", summarise(error))
         else:
             self.observe("refusal", None)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-from kvproof.guest.contract import ContractError, Unobservable
+import numpy as np
+
+from kvproof.guest.channel import Record
+from kvproof.guest.contract import ContractError, Stock, Unobservable
 from kvproof.guest.players.session import Session, as_array, summarise
 
 
@@ -13,19 +17,43 @@ def _outcome(result: tuple[dict[str, Any], float], source: str) -> dict[str, Any
     return {"gradients": {name: as_array(each, source) for name, each in gradients.items()}, "loss": float(loss)}
 
 
+def _plain(stock: Stock, dtype: str) -> dict[str, Any]:
+    try:
+        plain = stock.plain(dtype)
+    except Unobservable:
+        raise
+    except Exception as error:  # with nothing to compare with, this says nothing of the target
+        raise ContractError(f"plain() raised {summarise(error)}") from error
+    return _outcome(plain, "plain()")
+
+
+def _shows_no_rounding(wide: Mapping[str, Any], narrow: Mapping[str, Any]) -> bool:
+    """Say whether the float32 outcome is a mere copy of the float64 one, as that of a real computation hardly is."""
+    return wide["loss"] == narrow["loss"] or all(
+        np.array_equal(each.astype("float32"), narrow["gradients"].get(name, ()))
+        for name, each in wide["gradients"].items()
+    )
+
+
+def _with_other_rows(scenario: Any) -> Record:
+    def other(row: Any) -> Record:
+        return Record(row, tokens=[(token + 1) % scenario.vocabulary for token in row.tokens])
+
+    return Record(scenario, rows=[[list(map(other, batch)) for batch in batches] for batches in scenario.rows])
+
+
 def play_stock(session: Session, scenario: Any) -> None:
     assert session.kvstore.stock is not None
     session.operation = 0
     stock = session.kvstore.stock(session.world, scenario)
     if session.world.rank == 0:
-        for dtype in ("float64", "float32"):
-            try:
-                plain = stock.plain(dtype)
-            except Unobservable:
-                raise
-            except Exception as error:  # with nothing to compare with, this says nothing of the target
-                raise ContractError(f"plain() raised {summarise(error)}") from error
-            session.observe(dtype, _outcome(plain, "plain()"))
+        outcomes = {dtype: _plain(stock, dtype) for dtype in ("float64", "float32")}
+        if _shows_no_rounding(outcomes["float64"], outcomes["float32"]):  # the judge sees if it is a constant
+            stock.scenario = _with_other_rows(scenario)
+            outcomes["other rows"] = _plain(stock, "float64")
+            stock.scenario = scenario
+        for name, outcome in outcomes.items():
+            session.observe(name, outcome)
     session.progress()
     session.observe("update", _outcome(stock.update(), "update()"))
 

@@ -16,6 +16,7 @@ class _Player:
         self._session, self._store = session, store
         self._buffers: dict[str, Any] = {}
         self._sparse: set[str] = set()
+        self._known_keys: set[Any] = set()
         self.updates: list[list[str]] | None = None
 
     def create(self, operation: Any) -> None:
@@ -56,8 +57,11 @@ class _Player:
         verb = getattr(self._store, operation.verb)
         self._session.progress()
         if operation.refused:
-            self._session.attempt(lambda: (verb(*arguments), self._store.wait()))
-        elif verb(*arguments) is not None and operation.verb == "pull":
+            unknown = set(operation["keys"]) - self._known_keys
+            self._session.attempt(lambda: (verb(*arguments), self._store.wait()), unknown_keys=unknown)
+            return
+        self._known_keys.update(operation["keys"])
+        if verb(*arguments) is not None and operation.verb == "pull":
             raise ContractError("pull() returned a value. It must write into `outs`, in place, and return None.")
 
     def set_optimizer(self, operation: Any) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 from kvproof.guest import recipes
 from kvproof.guest.channel import Record
-from kvproof.guest.contract import ContractError
+from kvproof.guest.contract import ContractError, Unobservable
 from kvproof.guest.players.session import Session, as_array
-from kvproof.guest.workload import Dataset, Setup, Window, make_batch
+from kvproof.guest.workload import FOREIGN_OFFSET, Dataset, Setup, Window, make_batch
 
 _OPTIONS = (
     *("parameters", "optimizer", "dtype", "update_on_kvstore", "clip_norm", "skip_nonfinite", "multi_precision"),
@@ -29,7 +29,7 @@ class _Player:
         self.trainer: Any = None
 
     def _starts(self, replica: int, *, foreign: bool) -> dict[str, Any]:
-        offset = (replica if self._scenario.distinct_starts else 0) + (3 if foreign else 0)
+        offset = (replica if self._scenario.distinct_starts else 0) + (FOREIGN_OFFSET if foreign else 0)
         return {each.name: recipes.make(each.start) + offset for each in self._scenario.parameters if not each.tied_to}
 
     def build(self, *, foreign: bool = False, shifted: bool = False, previous: Any = None) -> None:
@@ -74,13 +74,12 @@ class _Player:
         return [{str(name): as_array(array, f"{quantity}()") for name, array in each.items()} for each in value]
 
     def _observer(self, *only: str) -> Callable[[], None]:
-        steps = count()
+        steps, quantities = count(), only or dict.fromkeys([*self._scenario.observe, "weights"])
 
         def done() -> None:
             step = next(steps)
-            for quantity in self._scenario.observe:
-                if not only or quantity in only:
-                    self._session.observe(quantity, self._ask(quantity), step=step)
+            for quantity in quantities:
+                self._session.observe(quantity, self._ask(quantity), step=step)
             self._session.progress()
 
         return done
@@ -100,7 +99,13 @@ class _Player:
                     self._session.meet()
 
     def step_again(self, _: Any) -> None:
-        self._session.attempt(lambda: self.trainer.step_again(self._last_window))
+        def ask() -> None:
+            try:
+                self.trainer.step_again(self._last_window)
+            except NotImplementedError as error:  # no call of it is legal, so no control could show up a stub
+                raise Unobservable("step_again() is not implemented") from error
+
+        self._session.attempt(ask)
         self._observer("weights")()
 
     def set_learning_rate(self, operation: Any) -> None:
@@ -142,6 +147,7 @@ class _Player:
         fields = ("samples", "batch_size", "epochs", "accumulation", "shuffle", "drop_last")
         method(Dataset(_scenario=self._scenario, **{name: fit[name] for name in fields}), saw, *arguments)
         self._session.observe(quantity, served)
+        self._session.observe(f"weights once {quantity}", self._ask("weights"))
 
     def fit(self, operation: Any) -> None:
         self._serve(operation, "served", self.trainer.fit, self._observer())

@@ -95,6 +95,7 @@ def _offer(name: str, launched: bool, **changes: Any) -> KVStore:
 
 class ReferenceDriver(Driver):
     packages = ("kvproof", "numpy", "pyzmq")
+    refusal_types = (kvref.KVRefError,)
 
     def kvstores(self) -> Mapping[str, KVStore]:
         offer = functools.partial(_offer, launched=self.launched)
