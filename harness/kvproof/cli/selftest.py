@@ -1,4 +1,4 @@
-"""`kvproof selftest`: plant every fault in the reference, and confirm that a check catches it."""
+"""`kvproof selftest`: confirm that a check catches each planted fault, and that none passes without evidence."""
 
 import argparse
 from pathlib import Path
@@ -9,26 +9,29 @@ from kvproof.matrix.flags import DEFAULT_OUT, add_flags, add_jobs_flag
 if TYPE_CHECKING:
     from kvproof.guest.faults import Fault
     from kvproof.matrix.selftest import Trial
+    from kvproof.model.record import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--only", metavar="PATTERNS", action="append", help="plant only these faults, such as 'count-*,double-init'"
+        "--only", metavar="PATTERNS", action="append", help="only these faults or targets, such as 'count-*,vacuous-*'"
     )
     add_flags(parser.add_argument, only=("seed", "out"))
     add_jobs_flag(parser.add_argument)
 
 
-def _chosen(written: list[str] | None) -> "list[Fault]":
-    from kvproof.guest.faults import catalogue
+def _chosen(written: list[str] | None) -> "tuple[list[Fault], list[str]]":
+    """Return the faults, and the names of the vacuous targets, that `--only` chooses."""
+    from kvproof.guest.faults import catalogue, vacuous
     from kvproof.matrix import values
     from kvproof.matrix.patterns import matches
 
-    patterns = values.patterns(written or "*", "--only")
+    patterns, names = values.patterns(written or "*", "--only"), [*catalogue(), *vacuous.TARGETS]
     for pattern in patterns:
-        if not any(matches(pattern, name) for name in catalogue()):
-            raise values.unknown("--only", "fault", pattern, catalogue())
-    return [fault for name, fault in catalogue().items() if any(matches(pattern, name) for pattern in patterns)]
+        if not any(matches(pattern, name) for name in names):
+            raise values.unknown("--only", "fault", pattern, names)
+    chosen = {name for name in names if any(matches(pattern, name) for pattern in patterns)}
+    return [each for each in catalogue().values() if each.name in chosen], [n for n in vacuous.TARGETS if n in chosen]
 
 
 def _print(trial: "Trial") -> None:
@@ -40,6 +43,10 @@ def _print(trial: "Trial") -> None:
         print(one_line(f"  no catch: {result.id}: {result.message}", 400))
 
 
+def _print_result(result: "Result") -> None:
+    print(f"{result.variant:<36} {result.verdict}: {result.message}", flush=True)
+
+
 def main(arguments: argparse.Namespace) -> int:
     from msgspec.structs import replace
 
@@ -47,18 +54,23 @@ def main(arguments: argparse.Namespace) -> int:
     from kvproof.matrix.bench import Outcome
     from kvproof.matrix.config import Config
     from kvproof.matrix.request import read_jobs, read_request
-    from kvproof.matrix.selftest import idle_checks, run_selftest, survivors
+    from kvproof.matrix.selftest import idle_checks, run_selftest, survivors, unplantable
     from kvproof.matrix.solo import open_solo
+    from kvproof.matrix.vacuity import try_vacuous_targets
     from kvproof.model.record import exit_status
     from kvproof.report import publish, retract, terminal
 
-    chosen, request, run = _chosen(arguments.only), read_request(vars(arguments)), begin_run(name="selftest")
+    chosen, targets = _chosen(arguments.only)
+    request, run = read_request(vars(arguments)), begin_run(name="selftest")
     jobs, out = read_jobs(arguments.jobs, run.environment.cpus), Path(arguments.out or DEFAULT_OUT)
     retract(out)
     solo = open_solo(Config(name=run.name), request)
-    faults, results = run_selftest(solo, chosen, jobs=jobs, on_trial=_print)
-    results += survivors(faults, solo.prepared)
-    notes = ["The cells are those that caught a fault, played again without it."]
+    skips = unplantable(chosen, solo.prepared)
+    faults, results = run_selftest(solo, [f for f in chosen if f.name not in skips], jobs=jobs, on_trial=_print)
+    results += [*survivors(faults, solo.prepared), *skips.values()]
+    results += try_vacuous_targets(solo, targets, jobs=jobs, on_result=_print_result)
+    notes = ["The cells are those that caught a fault, played again without it, and one for each vacuous target."]
+    notes += [f"The fault {name} was not planted: {skip.message}." for name, skip in skips.items()]
     if arguments.only:
         notes.append("Only some faults were planted, so a check may have caught none.")
     else:

@@ -16,8 +16,10 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from kvproof.checks.catalogue import CHECKS, cells_of
+from kvproof.checks.needs import lacking
 from kvproof.execution.scratch import scratch_folder
 from kvproof.guest.faults import FIRED_VARIABLE, Fault
+from kvproof.matrix.flags import REPLAY_OUT
 from kvproof.matrix.request import replay_end, replay_start
 from kvproof.matrix.runner import Runner
 from kvproof.matrix.solo import Solo
@@ -129,19 +131,32 @@ def _outcome(trial: Trial, clean: dict[Cell, Result], prepared: Prepared) -> Fau
     )
 
 
-def _failure(prepared: Prepared, check: str, *choices: str) -> Result:
-    cell = Cell(WorldKey(prepared.target.name, _NO_KVSTORE, 1, 1), check, choices)
-    return result_of(cell, prepared.description.device_mode(1), "fail")
+def selftest_result(prepared: Prepared, check: str, *names: str) -> Result:
+    """Return a result, with no verdict yet, that is about a check or about the fault or target of this name."""
+    cell = Cell(WorldKey(prepared.target.name, _NO_KVSTORE, 1, 1), check, names)
+    replay = " ".join(["kvproof selftest", *(f"--only {name}" for name in names), f"--out {REPLAY_OUT}"])
+    return replace(result_of(cell, prepared.description.device_mode(1), "error"), cause="no-result", replay=replay)
+
+
+def unplantable(faults: Iterable[Fault], prepared: Prepared) -> dict[str, Result]:
+    """Return a skip, by name, for each fault that needs an extra which is not installed."""
+    return {
+        fault.name: replace(
+            selftest_result(prepared, "selftest.caught", fault.name), verdict="skip", cause="unsupported", message=why
+        )
+        for fault in faults
+        if fault.needs and (why := lacking(fault.needs, prepared.description.kvstores[fault.kvstore]))
+    }
 
 
 def survivors(outcomes: Iterable[FaultOutcome], prepared: Prepared) -> list[Result]:
     """Return a failure for each fault that was not caught, since JUnit, CTRF and `merge` go by results alone."""
     return [
         replace(
-            _failure(prepared, "selftest.caught", outcome.name),
+            selftest_result(prepared, "selftest.caught", outcome.name),
+            verdict="fail",
             cause="survived" if outcome.fired else "never-fired",
             message=f"no check caught the planted fault {outcome.name}",
-            replay=f"kvproof selftest --only {outcome.name}",
         )
         for outcome in outcomes
         if not outcome.caught_by
@@ -153,10 +168,10 @@ def idle_checks(outcomes: Iterable[FaultOutcome], prepared: Prepared) -> list[Re
     proven = {check for outcome in outcomes for check in outcome.caught_by}
     return [
         replace(
-            _failure(prepared, check),
+            selftest_result(prepared, check),
+            verdict="fail",
             cause="catches-nothing",
             message=f"{check} caught no planted fault, so nothing shows that it can fail",
-            replay="kvproof selftest",
         )
         for check in CHECKS
         if check not in proven

@@ -140,7 +140,7 @@ def skipped_gradient_stays() -> None:
         return report
 
 
-@fault("D3 F1", "deepspeedai/DeepSpeed/pull/8035")
+@fault("D3 F1", "deepspeedai/DeepSpeed/pull/8035", needs="bfloat16")
 def bfloat16_overflow_unchecked() -> None:
     """Gradients are checked for infinities in every type but bfloat16."""
 

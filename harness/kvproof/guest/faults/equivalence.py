@@ -60,7 +60,7 @@ def optimizer_keeps_old_parameters() -> None:
             param._replicas = {device: arrays.copy_to(value, device) for device, value in param._replicas.items()}
 
 
-@fault("B1", "deepspeedai/DeepSpeed/pull/7839")
+@fault("B1", "deepspeedai/DeepSpeed/pull/7839", needs="bfloat16")
 def bfloat16_unscaled_needlessly() -> None:
     """bfloat16 gradients are divided by a loss scale that was never applied."""
 
@@ -189,7 +189,7 @@ def mean_of_norms() -> None:
         return (norm(totals[::2]) + norm(totals[1::2])) / 2 if fired(len(totals) > 1) else norm(totals)
 
 
-@fault("B4 F2", "deepspeedai/DeepSpeed/pull/3790")
+@fault("B4 F2", "deepspeedai/DeepSpeed/pull/3790", needs="bfloat16")
 def bfloat16_not_clipped() -> None:
     """bfloat16 needs no unscaling, and clipping went with it, since both lived in one routine."""
 

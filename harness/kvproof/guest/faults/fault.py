@@ -26,6 +26,7 @@ class Fault:
     workers: int
     symptom: str  # if the bug as reported is an error or a hang, words of the failure that shows it
     races: str  # a check in which it bites only if it wins a race, and which is therefore played again
+    needs: str  # a feature that it bites in, and that the reference has only with an extra
     plant: Callable[[], None]
 
 
@@ -38,6 +39,7 @@ def fault(
     workers: int = 0,
     symptom: str = "",
     races: str = "",
+    needs: str = "",
 ) -> Callable[[Callable[[], None]], Fault]:
     """Make a fault of a function that plants it. The function gives the name, and its docstring the summary.
 
@@ -56,6 +58,7 @@ def fault(
             workers=workers or (2 if distributed else 1),
             symptom=symptom,
             races=races,
+            needs=needs,
             plant=plant,
         )
 
