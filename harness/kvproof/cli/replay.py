@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import shlex
 from pathlib import Path
 
 from kvproof.matrix.flags import add_config_flag, add_flags
@@ -16,6 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser.add_argument, only=("target", "python", "fault"))
 
 
+def _print_fact(label: str, value: str) -> None:
+    from kvproof.report.text import one_line
+
+    print(f"  {label:<8}{one_line(value, 700)}")
+
+
 def _print(result: Result) -> None:
     from kvproof.report import summary
     from kvproof.report.text import one_line
@@ -23,7 +30,7 @@ def _print(result: Result) -> None:
     print(one_line(f"{result.verdict.upper()}{f' {result.cause}' if result.cause else ''}: {result.id}", 700))
     for label, value in {"what": result.message, **summary.facts(result), "mode": result.device_mode}.items():
         if value:
-            print(f"  {label:<8}{one_line(value, 700)}")
+            _print_fact(label, value)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -40,4 +47,8 @@ def main(arguments: argparse.Namespace) -> int:
     request = read_request(vars(arguments) | {"target": arguments.target or [file.target]})
     result = replay(open_solo(find_config(arguments.config), request, announce=announce), file, place=arguments.file)
     _print(result)
+    if file.fault and not request.fault:
+        _print_fact(
+            "note", f"this failed with a fault planted. To plant it again, add --fault {shlex.quote(file.fault)}"
+        )
     return exit_status([result.verdict])

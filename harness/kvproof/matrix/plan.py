@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from kvproof.matrix import notebooks, values
 from kvproof.matrix.catalogue import without_variant
 from kvproof.matrix.config import Config
+from kvproof.matrix.flags import REPLAY_OUT
 from kvproof.matrix.patterns import check_matches, is_chosen, label_of
 from kvproof.matrix.request import Request, replay_end, replay_start, settle
 from kvproof.matrix.targets import Axes, Prepared, Recipe, prepare
@@ -40,7 +41,7 @@ class Plan(Struct, kw_only=True):
 
     def replay(self, cell: Cell) -> str:
         start = self.replays[cell.world.target]
-        return start if cell.check == SETUP_CHECK else f"{start} {replay_end(cell)}"
+        return f"{start} --out {REPLAY_OUT}" if cell.check == SETUP_CHECK else f"{start} {replay_end(cell)}"
 
     def error(self, cell: Cell, cause: str, message: str) -> Result:
         """Return the result of a cell that could not be judged."""

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from kvproof.matrix import notebooks, values
 from kvproof.matrix.config import AXIS_READERS, Config, read_driver, read_gpu_count
+from kvproof.matrix.flags import REPLAY_OUT
 from kvproof.matrix.patterns import matches
 from kvproof.matrix.targets import Axes, Recipe, is_file_name, is_python_path, locate
 from kvproof.model.cell import Cell, Target
@@ -184,8 +185,8 @@ def replay_start(config: Config, request: Request, target: str) -> str:
 
 
 def replay_end(cell: Cell) -> str:
-    """Return the flags that choose exactly this cell of its target."""
+    """Return the flags that choose exactly this cell of its target, and a folder for its report."""
     world = cell.world
     check = f"{cell.check}[{cell.variant}]" if cell.choices else cell.check
     flags = ["--kvstore", world.kvstore, "--devices", str(world.devices), "--workers", str(world.workers)]
-    return shlex.join([*flags, "--check", check])
+    return shlex.join([*flags, "--check", check, "--out", REPLAY_OUT])

@@ -1,6 +1,7 @@
 """`kvproof replay`, on the evidence of a run and on files that were edited."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,23 @@ def write(scenario=STEP, *, devices=2, workers=1, **fields):
 def test_a_file_written_by_hand_fails_under_a_fault_and_passes_without(kvproof):
     faulty = kvproof("replay", write(), "--fault", "gradient-divided-twice")
     assert faulty.status == 1 and "the gradient is 1/2 of due, the device count" in faulty.out
-    assert kvproof("replay", "case.json")[:2] == (0, "PASS: reference/device/d2/w1/mine.step\n  mode    simulated\n")
+    status, out, _ = kvproof("replay", "case.json")
+    assert (status, out.splitlines()[0]) == (0, "PASS: reference/device/d2/w1/mine.step")
+    assert "compared weights: 2, weight changes: 2" in out
+
+
+def test_replaying_a_planted_failure_names_its_fault_and_leaves_the_report(kvproof):
+    cell = ("--kvstore", "device", "--devices", 2, "--check", "equivalence.step[sgd,on-worker]")
+    assert kvproof("run", *cell, "--fault", "gradient-divided-twice", "-n", 0).status == 1
+    record = Path("kvproof-report/results.json").read_text()
+    [failure] = json.loads(record)["results"]
+    evidence = Path("kvproof-report", failure["evidence"])
+    clean = kvproof("replay", evidence)
+    assert clean.status == 0 and "add --fault gradient-divided-twice" in clean.out
+    planted = kvproof("replay", evidence, "--fault", "gradient-divided-twice")
+    assert planted.status == 1 and "add --fault" not in planted.out
+    assert kvproof(*shlex.split(failure["replay"])[1:], "-n", 0).status == 1
+    assert Path("kvproof-report/results.json").read_text() == record
 
 
 def test_a_scenario_that_the_target_cannot_play_is_no_pass(kvproof, project):
