@@ -5,8 +5,8 @@ from urllib.parse import urldefrag
 
 import pytest
 
-from kvproof.archive.merge import merge
 from kvproof.archive.store import Archive
+from kvproof.cli import main
 from kvproof.model.record import Series, save_record
 from kvproof.report import publish, run_page
 from kvproof.report.dashboard import write_dashboard
@@ -56,7 +56,8 @@ def folder(tmp_path_factory, result_of, record_of):
         parts = [folder / f"{kind}-{night}" for kind in ("matrix", "script")]
         for part, results in zip(parts, (matrix, script), strict=True):
             save_record(record_of(results, night=night, id=part.name), part)
-        publish(merge(parts, folder / "report", name="nightly"), folder / "report", archive=folder / "archive")
+        places = ["--out", folder / "report", "--archive", folder / "archive"]
+        assert main(["merge", "--name", "nightly", *map(str, parts + places)]) == 1
     now = datetime(2025, 1, 3, 3, tzinfo=UTC)
     write_dashboard(Archive(folder / "archive"), folder / "site", now=now, stale_after=timedelta(days=9999))
     return folder

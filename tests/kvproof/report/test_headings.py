@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from kvproof.model.record import Environment, Run
+from kvproof.cli import main
+from kvproof.model.record import Environment, Run, save_record
 from kvproof.report import publish, summary, terminal
 
 
@@ -34,6 +35,17 @@ def test_a_merged_run_of_release_1_is_headed_by_all_its_parts(tmp_path, result_o
     assert json.loads((tmp_path / "ctrf.json").read_text())["results"]["extra"]["seeds"] == [0, 7]
     terminal.print_summary(record, Path("out"))
     assert " in 33 s\n" in capsys.readouterr().out
+
+
+def test_runs_made_an_hour_apart_are_headed_by_their_own_time_and_seeds(tmp_path, result_of, record_of, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, started, seconds, seed in (("a", "02:00", 30, 0), ("b", "03:02", 3, 7)):
+        run = {"id": name, "started": f"2025-01-01T{started}:00Z", "duration_s": seconds, "seed": seed}
+        save_record(record_of([result_of("a.b", target=name)], **run), Path(name))
+    assert main(["merge", "b", "a", "--out", "both"]) == 0
+    page = Path("both/index.html").read_text()
+    assert "took 33 s" in page
+    assert "seeds 0, 7" in page
 
 
 def test_a_second_night_without_some_devices_is_not_green(tmp_path, result_of, record_of):
