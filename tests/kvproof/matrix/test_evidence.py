@@ -65,9 +65,15 @@ class Constant(Stock):
 FEATURES = ["refusals"]
 
 class Mine(Driver):
+    def probe(self, world):
+        return 1
+
+    def communicators(self, world):
+        return 1
+
     def kvstores(self):
         return {
-            "sync": KVStore(store=Sums, trainer=Steps, stock=Constant, features=FEATURES),
+            "sync": KVStore(store=Sums, trainer=Steps, stock=Constant, features=FEATURES, entry_points={"a": id}),
             "async": KVStore(trainer=Steps, features=["update_on_kvstore"], distributed=True, asynchronous=True),
         }
 """
@@ -124,6 +130,14 @@ def test_a_driver_that_declares_no_types_can_still_refuse(result_of_cell, cell):
 def test_an_error_that_is_not_about_the_mistake_is_no_refusal(result_of_cell, cell, change, verdict, said):
     result = result_of_cell(cell, change)
     assert result.verdict == verdict and said in result.message
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [("", "nothing-compared"), ("counts = iter([0])\nMine.communicators = lambda self, world: next(counts, 1)", None)],
+)
+def test_a_job_is_built_once_only_if_it_is_seen_to_be_built(result_of_cell, change, cause):
+    assert result_of_cell("sync/d2/w1/init.once", change).cause == cause
 
 
 def test_refusal_types_that_are_no_exceptions_are_a_breach_of_the_contract(result_of_cell):

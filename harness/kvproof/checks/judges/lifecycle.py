@@ -23,6 +23,7 @@ def _judge_rank(
     calls: Sequence[str], history: History, rank: int, ranks: int, offer: Offer, alone: Mapping[str, Mapping[str, int]]
 ) -> Finding | Pass:
     compared = {SUMS: 0, RESOURCES: 0}
+    unbuilt = {"communicators": history.observations.get(Place(-1, 0, rank, "communicators before"), 0)}
     called: list[str] = []
     held: Mapping[str, int] = {}
     for index, name in enumerate(calls):
@@ -41,7 +42,7 @@ def _judge_rank(
         if ranks > 1:  # a lone rank's own number comes back from a job that does not exist, too
             compared[SUMS] += 1
         if index:  # the first call only sets the measure
-            compared[RESOURCES] += sum(count > 0 for count in held.values())
+            compared[RESOURCES] += sum(count > unbuilt.get(resource, 0) for resource, count in held.items())
         called.append(name)
         if not finding and len(set(called)) > 1 and set(called) <= set(alone):
             most = {resource: max(alone[each][resource] for each in called) for resource in held}

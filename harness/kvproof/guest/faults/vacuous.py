@@ -149,6 +149,9 @@ class VacuousDriver(Driver):
     def probe(self, world: World) -> float:
         return world.rank + 1.0  # its own part of the sum
 
+    def communicators(self, world: World) -> int:
+        return 1
+
     def leave(self, world: World) -> None:
         pass
 

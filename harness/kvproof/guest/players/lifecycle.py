@@ -21,6 +21,8 @@ def _sockets() -> int:
 
 def play(session: Session, scenario: Any) -> None:
     driver: Any = session.driver
+    with contextlib.suppress(Exception):  # a driver need not be able to count them before it has joined
+        session.observe("communicators before", int(driver.communicators(session.world)))
     before = _sockets()
     for session.operation, name in enumerate(scenario.calls):
         session.meet()
