@@ -28,12 +28,15 @@ class Step(Struct, kw_only=True):
     schedules: list[Schedule] = []
     lengths: dict[str, int] = {}  # first step only: the script's variables that may count steps
     loop_turns: int = 0  # first step only: of the `for` over a range that holds the step
+    elements: int = 0  # first step only: the trainable numbers that the process holds
     micro: int = 1  # backward passes
     micro_due: int = 0  # in a replay, how many it takes to use up the ranks' samples
     overflowed: bool = False  # the tape had no room for all that the step consumed
     samples: int = 0
     rows: list[int] = []  # digests of the rows that reached the model
     losses: list[float | None] = []
+    undefined: bool = False  # a loss or a gradient was not finite, and no loss scaler's factor explains it
+    scaler_skips: bool = False  # a loss scaler has told this fused optimizer to make no update
     counted: list[int] = []  # the targets of each mean cross-entropy
     class_weights: bool = False
     divisor: float = 1.0  # the constants by which the loss was last divided
@@ -55,10 +58,24 @@ class Step(Struct, kw_only=True):
     on_gpu: bool = False
     forward_gap: float | None = None  # in a replay, the distance of its activations from the ranks'
     forced: bool = False  # in a replay, the model's inputs had to be replaced
+    computes_on_shards: bool = False  # a layer was called while it held only a part of its weight
+    exchanges_activations: bool = False  # with other ranks, in the forward pass
+
+
+class Tally(Struct, kw_only=True):
+    """Any number of indices or digests, summed up in bounded memory."""
+
+    count: int = 0
+    sequence: str = ""  # a digest of them all, in their order
+    head: list[int] = []  # the first ones
+    marked: int = 0  # how many went into `bits`
+    bits: bytes = b""  # compressed: one for each index of the dataset
+    kept: dict[int, int] = {}  # of the others, by hash: how often each came
+    level: int = 0  # only those whose hash ends in so many zero bits were kept
 
 
 class Epoch(Struct, kw_only=True):
-    """One pass over a training loader, listed to its end."""
+    """One pass over a training loader, listed without training."""
 
     site: str
     dataset: int = 0  # counted in the order of their first use
@@ -66,21 +83,38 @@ class Epoch(Struct, kw_only=True):
     planned_epochs: int = 0
     in_plain_loop: bool = False
     trained_to_end: bool = False
-    complete: bool = False
+    streams: bool = False  # an IterableDataset has no indices
+    complete: bool = False  # listed to its end
+    endless: bool = False  # `samples` is then the sampler's first pass over the dataset
+    problem: str = ""  # the exception that ended the listing
+    declared_length: int = 0
     batches: int = 0
     largest_batch: int = 0
     shuffles: bool = False
     has_set_epoch: bool = False
-    fingerprint: int = 0  # equal where ranks hold one dataset
-    order: list[int] = []  # as the sampler gave them
-    samples: list[int] = []  # the same, through any Subset
-    contents: list[int] = []  # digests, where the samples can be read repeatably
+    fingerprint: int = 0  # equal where ranks hold one dataset; 0 if an index says nothing about its sample
+    order: Tally = field(default_factory=Tally)  # as the sampler gave them
+    samples: Tally = field(default_factory=Tally)  # the same, through any Subset
+    readable: bool = False  # a sample is the same each time it is read
+    contents: Tally = field(default_factory=Tally)  # digests: a stream's first ones, or a random draw of a dataset's
+    unread: str = ""  # the exception that ended the reading
     fields: list[int] = []  # of a stream: a digest for each tensor of a batch that varies over the first batches
     served: list[int] = []  # digests of those that were trained on
 
     @property
     def key(self) -> tuple[int, int]:
         return self.dataset, self.number
+
+    @property
+    def size(self) -> int:
+        return self.contents.count if self.streams else self.samples.count
+
+
+class Gap(Struct):
+    """A hook that found no target."""
+
+    hook: str
+    checks: list[str] | None  # those that need it, or None for all
 
 
 class Event(Struct, kw_only=True):
@@ -91,7 +125,8 @@ class Event(Struct, kw_only=True):
 
 
 class Ending(Struct, kw_only=True):
-    # From the process: "returned", "stopped" (by --steps), "crashed", "refused". From kvproof: "hung", "late", "cut".
+    # From the process: "returned", "stopped" (by --steps), "crashed", "refused", "stalled" (it no longer steps),
+    # "unwatched" (a hook is missing). From kvproof: "hung", "late", "cut", "vanished" (status 0, without a word).
     how: str
     error: str = ""
     stack: list[str] = []
@@ -105,6 +140,7 @@ class Trace(Struct, kw_only=True):
     steps: list[Step] = []
     epochs: list[Epoch] = []
     events: list[Event] = []
+    gaps: list[Gap] = []
     ending: Ending = field(default_factory=lambda: Ending(how="returned"))
     last_collective: str = ""
     output: str = ""
@@ -125,6 +161,13 @@ class Trial(Struct, kw_only=True):
     nudged: Trace = field(default_factory=Trace)  # the same, with each weight moved by one rounding error
     solos: list[Trace] = []  # each fed one rank's samples; only made when a judge asks
     cut_alone: Trace | None = None  # one device with its first epoch ended early; only made if the ranks crash there
+    patient: bool = False  # the samples were read at length; only done when a judge asks
+
+    @property
+    def epochs(self) -> list[list[Epoch]]:
+        """The epochs that every rank reported, each as the ranks' parts."""
+        by_rank = [{epoch.key: epoch for epoch in rank.epochs} for rank in self.ranks]
+        return [[own[key] for own in by_rank] for key in by_rank[0] if all(key in own for own in by_rank)]
 
     @property
     def devices(self) -> int:

@@ -19,18 +19,19 @@ class Stage:
         self._folder = Path(tempfile.mkdtemp(dir=interpreter.scratch))  # of the next run
         self.runs = 0  # of the script; the ranks of one job count as one
 
-    def run_alone(self, steps: int) -> Trace:
-        return self._play([self._plan("alone", "alone", steps=steps)], [])["alone"]
+    def run_alone(self, steps: int, *, patient: bool = False) -> Trace:
+        return self._play([self._plan("alone", "alone", steps=steps, patient=patient)], [])["alone"]
 
     def run_cut_alone(self) -> Trace:
         """Run one device as a rank, whose first epoch is ended early if the steps run out within it."""
-        return self._play([self._plan("rank0", "rank")], [])["rank0"]
+        return self._play([self._plan("rank0", "rank", listing_s=0)], [])["rank0"]
 
-    def run_trial(self, devices: int, alone: Trace, *, solos: bool = False) -> Trial:
+    def run_trial(self, devices: int, alone: Trace, *, solos: bool = False, patient: bool = False) -> Trial:
         """Run the ranks, and beside them the replays if the script trains on one device."""
-        ranks = [self._plan(f"rank{rank}", "rank", rank=rank, world=devices) for rank in range(devices)]
+        job = {"world": devices, "patient": patient, **({"listing_s": 0} if solos else {})}
+        ranks = [self._plan(f"rank{rank}", "rank", rank=rank, **job) for rank in range(devices)]
         replays = []
-        if alone.steps:
+        if alone.steps and not patient:
             joined = {"replayed": list(range(devices)), "micro_alone": alone.steps[0].micro}
             replays = [self._plan("joint", "replay", **joined), self._plan("nudged", "replay", nudge=True, **joined)]
             replays += [self._plan(f"solo{rank}", "replay", replayed=[rank], detail=True) for rank in range(devices)]
@@ -42,6 +43,7 @@ class Stage:
             joint=traces.get("joint", Trace()),
             nudged=traces.get("nudged", Trace()),
             solos=[traces.get(f"solo{rank}", Trace()) for rank in range(devices)] if solos else [],
+            patient=patient,
         )
 
     def _plan(self, name: str, role: str, **fields: Any) -> dict[str, Any]:
@@ -63,6 +65,8 @@ class Stage:
             "micro_alone": 0,
             "nudge": False,
             "detail": False,
+            "listing_s": 0 if role == "replay" else request.deadline_s,
+            "patient": False,
         } | fields
 
     def _play(self, ranks: list[dict[str, Any]], replays: list[dict[str, Any]]) -> dict[str, Trace]:

@@ -1,104 +1,56 @@
-"""Runs the trials that a request needs, and turns what the judges say into a run record."""
+"""Runs the trials that a request needs, and gathers their verdicts into a run record."""
 
 import shlex
 import time
-import traceback
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
 from kvproof.execution.machine import begin_run
-from kvproof.model.record import WORST_FIRST, Result, RunRecord, TargetEnvironment, Verdict
+from kvproof.model.record import Result, RunRecord, TargetEnvironment
 from kvproof.script.interpreter import Interpreter
-from kvproof.script.judges import completion, data, gradient, lifecycle, replicas, schedule
-from kvproof.script.judges.finding import Finding, NeedsSolos, skipped
+from kvproof.script.judges import completion, schedule
+from kvproof.script.judges.finding import NeedsPatience, NeedsSolos, Outcome
 from kvproof.script.recording import Trace, Trial
 from kvproof.script.request import MAX_STEPS, Request
 from kvproof.script.stage import Stage
+from kvproof.script.verdicts import COMPLETION, JUDGES, Verdicts, consult, stops_the_rest
 
-_COMPLETION, _GRADIENT = "protocol.completion", "equivalence.gradient"
-JUDGES: dict[str, Callable[[Trial], Iterator[Finding]]] = {
-    _COMPLETION: completion.judge,
-    "init.once": lifecycle.judge,
-    "replicas.start": replicas.judge_start,
-    "replicas.drift": replicas.judge_drift,
-    _GRADIENT: gradient.judge,
-    "counts.schedule": schedule.judge,
-    "data.coverage": data.judge_coverage,
-    "data.order": data.judge_order,
-}
 _BLIND_SPOT = "A mistake that the script makes equally on one device is outside the sight of this check."
 
 
-def _verdict(finding: Finding, request: Request) -> Verdict:
-    return "known" if finding.cause in request.intended else finding.verdict
+def _rerun(check: str, first: Trial, again: Trial) -> list[Outcome]:
+    """A second run stands in for the first only as far as it gets, so one that ends sooner is not judged."""
+    if again.in_step >= first.in_step and (not again.patient or len(again.epochs) >= len(first.epochs)):
+        return consult(check, again)
+    return [completion.not_repeated(first, again)]
 
 
-def _consult(judge: Callable[[Trial], Iterator[Finding]], trial: Trial) -> list[Finding]:
-    """A fault in one judge must not cost the others' findings."""
-    try:
-        return list(judge(trial))
-    except (ArithmeticError, LookupError, ValueError) as error:
-        return [Finding("error", "own-fault", f"kvproof's judge failed: {error!r}", output=traceback.format_exc())]
-
-
-def _require_gradients(findings: dict[str, list[Finding]], request: Request) -> None:
-    """The gradients are the main question. A run that leaves it open may fail, but must not pass."""
-    first = findings[_GRADIENT][0]
-    if first.verdict == "skip" and all(_verdict(found[0], request) != "fail" for found in findings.values()):
-        message = f"the gradients were not compared with one device's: {first.message}"
-        findings[_GRADIENT] = [Finding("error", "gradients-not-judged", message, output=first.output)]
-
-
-def _judge(stage: Stage, trial: Trial, request: Request) -> dict[str, list[Finding]]:
-    """Return each check's findings, the worst first. More is run where a judge needs it."""
+def _judge(stage: Stage, trial: Trial, announce: Callable[[str], None]) -> dict[str, list[Outcome]]:
+    """Return what each check's judge says. More is run where a judge needs it."""
     if trial.alone.steps and completion.crashed_after_cut(trial):
         trial.cut_alone = stage.run_cut_alone()
-    findings = {_COMPLETION: list(completion.judge(trial))}
-    if findings[_COMPLETION][0].verdict == "error":
-        return findings
+    outcomes = {COMPLETION: consult(COMPLETION, trial)}
+    if stops_the_rest(outcomes[COMPLETION]):
+        return outcomes
     if (wanted := min(schedule.steps_wanted_alone(trial), 4 * MAX_STEPS)) > len(trial.alone.steps):
         trial.alone = stage.run_alone(wanted)
-    for check, judge in JUDGES.items():
+    for check in (check for check in JUDGES if check != COMPLETION):
         try:
-            found = _consult(judge, trial)
+            outcomes[check] = consult(check, trial)
         except NeedsSolos:
-            found = _consult(judge, stage.run_trial(trial.devices, trial.alone, solos=True))
-        findings[check] = sorted(found, key=lambda finding: WORST_FIRST.index(_verdict(finding, request)))
-    _require_gradients(findings, request)
-    return findings
+            outcomes[check] = _rerun(check, trial, stage.run_trial(trial.devices, trial.alone, solos=True))
+        except NeedsPatience:
+            announce("running again, to read more of the samples")
+            alone = stage.run_alone(trial.steps, patient=True)
+            outcomes[check] = _rerun(check, trial, stage.run_trial(trial.devices, alone, patient=True))
+    return outcomes
 
 
-def _result(check: str, finding: Finding, trial: Trial, request: Request) -> Result:
-    on_gpu = any(step.on_gpu for step in trial.ranks[0].steps)
-    return Result(
-        id=f"{request.name}/script/d{trial.devices}/w1/{check}",
-        target=request.name,
-        kvstore="script",
-        devices=trial.devices,
-        workers=1,
-        device_mode="gpu-shared" if on_gpu else "simulated",
-        check=check,
-        verdict=_verdict(finding, request),
-        cause=finding.cause,
-        message=finding.message,
-        replay=request.command(trial.devices),
-        where=finding.where,
-        seen=finding.seen,
-        due=finding.due,
-        pattern=finding.pattern,
-        series=finding.series,
-        notice=request.intended.get(finding.cause or "", ""),
-        output=finding.output,
-    )
-
-
-def _notes(findings: dict[str, list[Finding]]) -> Iterator[str]:
-    for check, found in findings.items():
-        if found[0].verdict == "skip":
-            yield f"{check} was not judged: {found[0].message}."
-        elif found[0].verdict != "fail":
-            yield from dict.fromkeys(finding.note for finding in found if finding.note)
+def _changes(trial: Trial) -> Iterator[str]:
+    traces = (trial.alone, *trial.ranks)
+    if changes := dict.fromkeys(event.detail for trace in traces for event in trace.happened("changed")):
+        yield f"To set the device count, kvproof changed the script's {', '.join(changes)}."
 
 
 def study(request: Request, interpreter: Interpreter, *, announce: Callable[[str], None] = lambda _: None) -> RunRecord:
@@ -107,6 +59,7 @@ def study(request: Request, interpreter: Interpreter, *, announce: Callable[[str
     run.arguments = shlex.join(request.arguments)
     results: list[Result] = []
     notes: dict[str, list[int]] = {}
+    unused = set(request.intended)
     stage = Stage(request, interpreter)
     announce("running on 1 device")
     alone: Trace = stage.run_alone(request.steps)
@@ -114,16 +67,15 @@ def study(request: Request, interpreter: Interpreter, *, announce: Callable[[str
         announce(f"running on {devices} devices, with a replay on 1")
         began = time.monotonic()
         trial = stage.run_trial(devices, alone)
-        findings, alone = _judge(stage, trial, request), trial.alone
-        unjudged = [skipped("the script did not train as one job")]
-        own = [_result(check, findings.get(check, unjudged)[0], trial, request) for check in JUDGES]
-        results += [replace(result, duration_s=round((time.monotonic() - began) / len(own), 3)) for result in own]
-        for note in _notes(findings):
+        verdicts = Verdicts(_judge(stage, trial, announce), trial, request)
+        alone, each_s = trial.alone, round((time.monotonic() - began) / len(verdicts.results), 3)
+        results += [replace(result, duration_s=each_s) for result in verdicts.results]
+        unused -= verdicts.causes
+        for note in (*verdicts.notes, *_changes(trial)):
             notes.setdefault(note, []).append(devices)
     for note, counts in notes.items():
         everywhere = len(counts) == len(request.devices)
         run.notes.append(note if everywhere else f"On {' and '.join(map(str, counts))} devices: {note}")
-    unused = request.intended.keys() - {result.cause for result in results}
     run.notes += [f"Listed as intended, but not found: {', '.join(sorted(unused))}."] * bool(unused)
     run.notes += [interpreter.protection.note(stage.runs), _BLIND_SPOT]
     on_gpu = any(result.device_mode != "simulated" for result in results)

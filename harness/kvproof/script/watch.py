@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from kvproof.execution.processes import describe_exit, tail
-from kvproof.script.recording import Ending, Epoch, Event, Step, Trace
+from kvproof.script.recording import Ending, Epoch, Event, Gap, Step, Trace
 
 _STILL_BEATS = 6  # half a second apart
 _STILL_BEATS_TOGETHER = 120
@@ -91,6 +91,7 @@ class Watch:
         self.beat = beat
 
     def _take(self, kind: str, content: bytes) -> None:
+        """A message of the kind "progress" only shows that a listing goes on."""
         trace = self.trace
         if kind == "step":
             trace.steps.append(msgspec.json.decode(content, type=Step))
@@ -98,15 +99,17 @@ class Watch:
             trace.epochs.append(msgspec.json.decode(content, type=Epoch))
         elif kind == "event":
             trace.events.append(msgspec.json.decode(content, type=Event))
+        elif kind == "gap":
+            trace.gaps.append(msgspec.json.decode(content, type=Gap))
         elif kind == "start":
             start = msgspec.json.decode(content, type=_Start)
             trace.python, trace.packages = start.python, start.packages
         elif kind == "end":
             trace.ending, self.ended = msgspec.json.decode(content, type=Ending), True
-        elif status := msgspec.json.decode(content, type=_Death).status:
-            self.give_up("crashed", error=f"the process {describe_exit(status)}")
-        else:
-            self.give_up("returned")
+        elif kind == "died":
+            if status := msgspec.json.decode(content, type=_Death).status:
+                self.give_up("crashed", error=f"the process {describe_exit(status)}")
+            self.give_up("vanished")
 
     def give_up(self, how: str, *, error: str = "") -> None:
         """Record an ending that the process could not report, unless it has ended."""
@@ -119,4 +122,6 @@ class Watch:
     def finish(self) -> Trace:
         self.trace.output = tail(self._folder / f"{self._name}.log")
         self.trace.last_collective = self.last_collective
+        for mark in sorted((self._folder / "inbox").glob(f"{self._name}.mark.*")):
+            self.trace.events.append(Event(what=mark.suffix[1:], site=tail(mark)))
         return self.trace

@@ -10,7 +10,7 @@ import pytest
 from kvproof import script
 from kvproof.cli import main
 from kvproof.script.judges.finding import CAUSES
-from kvproof.script.study import JUDGES
+from kvproof.script.verdicts import JUDGES
 
 CORPUS = Path(__file__).with_name("corpus")
 WRITES = """
@@ -129,6 +129,15 @@ def test_a_script_whose_gradients_cannot_be_judged_does_not_pass(project, python
     assert (found.check, found.verdict, found.cause) == ("equivalence.gradient", "error", "gradients-not-judged")
     with pytest.raises(AssertionError, match=r"(?s)use two GPUs.*\nERROR: 1 of 8 cells could not be judged"):
         script.assert_passes(record)
+
+
+@pytest.mark.frameworks
+def test_a_torch_that_lacks_a_hooks_target_gives_no_pass(project, python, monkeypatch):
+    Path("altered").mkdir()
+    Path("altered/sitecustomize.py").write_text("import torch\ndel torch.amp.GradScaler._maybe_opt_step")
+    monkeypatch.setenv("PYTHONPATH", str(project / "altered"))
+    [found] = [result for result in script.check("train.py", python=python, steps=2).results if result.cause]
+    assert (found.check, found.verdict, found.cause) == ("equivalence.gradient", "error", "missing-hook")
 
 
 def test_a_scripts_own_flag_is_sent_behind_the_dashes(capsys):

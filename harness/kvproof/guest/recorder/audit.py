@@ -2,22 +2,53 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import itertools
-import operator
+import math
+import random
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset, RandomSampler, Subset, SubsetRandomSampler
+from torch.utils.data import RandomSampler, Subset, SubsetRandomSampler
 
+from .channel import Channel
+from .observer import Plan
+from .tally import Tally
 from .tensors import digest, leaves, seed
 
-_MOST_INDICES = 2_000_000
-_MOST_SAMPLES_READ = 20_000
-_READING_MAX_CPU_S = 5.0
-_READING_MAX_S = 30.0
-_PROBES = 8
+_FEWEST_OF_ENDLESS = 2_000_000  # a sampler that gives more indices, and twice its dataset, is taken never to end
+_BATCHES_AT_ONCE = 256  # too few to start the garbage collector, which would walk the sampler's own long list
+_QUICK_SAMPLES = 20_000
+_QUICK_CPU_S = 5.0
+_STREAM_SHARE, _PATIENT_SHARE = 1 / 30, 1 / 5  # of the time allowed for a listing
+_MOST_CHOSEN = 1 << 20
+_WALL_PER_CPU = 6  # a busy machine gets longer, so that it changes no verdict
+_PROBES = 16
+
+
+class _Clock:
+    """Bounds a listing, and tells kvproof that it goes on."""
+
+    def __init__(self, cpu_s: float, channel: Channel) -> None:
+        self._channel, self._cpu_s = channel, cpu_s
+        self._began, self._began_cpu = time.monotonic(), time.process_time()
+        self._checked = self._began
+        self.used = 0.0  # as a share of the time allowed
+
+    def runs(self) -> bool:
+        now = time.monotonic()
+        if now - self._checked > 0.25:
+            self._checked = now
+            self._channel.send("progress")
+            spent_s = max(time.process_time() - self._began_cpu, (now - self._began) / _WALL_PER_CPU)
+            self.used = spent_s / self._cpu_s
+        return self.used < 1
+
+
+def _reading_s(plan: Plan) -> float:
+    return max(_QUICK_CPU_S, plan.listing_s * (_PATIENT_SHARE if plan.patient else _STREAM_SHARE))
 
 
 def _samplers(loader: Any) -> list[Any]:
@@ -38,81 +69,152 @@ def _read(dataset: Any, index: Any) -> list[int]:
     return [digest(leaf) for leaf in leaves(dataset[index])]
 
 
-def _identity(dataset: Any) -> tuple[int, bool]:
+def _length(sized: Any) -> int:
+    """Return 0 for what declares no length."""
+    with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
+        return len(sized)
+    return 0
+
+
+def _identity(dataset: Any, keys: list[Any]) -> tuple[int, bool]:
     """Return a fingerprint, equal where ranks hold one dataset, and whether its samples can be read repeatably.
 
-    The fingerprint is 0 if an index says nothing about its sample, as when every read is a fresh random draw.
+    The fingerprint is 0 if an index says nothing about its sample, as when every read is a fresh random draw. It is of
+    the length alone for a dataset that is read by other `keys` than the numbers below that, or only by a worker.
     """
-    probes = sorted({len(dataset) * part // _PROBES for part in range(_PROBES)})
-    first, second = ([_read(dataset, index) for index in probes] for _ in range(2))
+    length = _length(dataset)
+    probes = keys or random.Random(0).sample(range(length), min(length, _PROBES))
+    try:
+        first, second = ([_read(dataset, index) for index in probes] for _ in range(2))
+    except Exception:
+        return digest([length]), False
     steady = [[one for one, other in zip(*reads) if one == other] for reads in zip(first, second)]
     if len(probes) > 1 and all(read == first[0] for read in first):
         return 0, False
-    return digest([len(dataset), steady]), first == second
+    return digest([length] if keys else [length, steady]), first == second
 
 
-def _time_to_read() -> Callable[..., bool]:
-    """Return a test of whether reading may go on. A busy machine gets longer, so that it changes no verdict."""
-    cpu_s, wall_s = time.process_time() + _READING_MAX_CPU_S, time.monotonic() + _READING_MAX_S
-    return lambda *_: time.process_time() < cpu_s and time.monotonic() < wall_s
+class _Listing:
+    """What a sampler gives, summed up as it comes."""
+
+    def __init__(self, loader: Any, plan: Plan) -> None:
+        dataset, self._subsets = loader.dataset, []
+        self.length = _length(dataset) or _length(loader.sampler)
+        while isinstance(dataset, Subset):
+            self._subsets.append(dataset.indices)
+            dataset = dataset.dataset
+        self.dataset = dataset
+        self.order, self.samples = Tally(), Tally(_length(dataset))
+        self.first_pass = Tally().report()  # as many samples as give each to one rank
+        self._share = math.ceil((self.length or _FEWEST_OF_ENDLESS) / plan.world)
+        self.numbered = bool(_length(dataset))
+        self.chosen: list[Any] = []  # an even draw of the keys, to read
+        self._most_chosen, self._thinning = _MOST_CHOSEN if plan.patient else _QUICK_SAMPLES, 1
+        self._random = random.Random(plan.rank)
+
+    @property
+    def is_endless(self) -> bool:
+        return self.order.count > max(_FEWEST_OF_ENDLESS, 2 * self.length)
+
+    def add(self, keys: list[Any]) -> None:
+        missing = self._share - self.order.count
+        self.order.add_to_order(self._numbers(keys))
+        for indices in self._subsets:
+            keys = indices[keys].tolist() if hasattr(indices, "dtype") else list(map(indices.__getitem__, keys))
+        numbers = self._numbers(keys)
+        if 0 < missing <= len(numbers):
+            self.samples.add(numbers[:missing])
+            self.first_pass, numbers = self.samples.report(), numbers[missing:]
+        self.samples.add(numbers)
+        self.chosen += self._random.sample(keys, int(len(keys) / self._thinning + self._random.random()))
+        if len(self.chosen) > self._most_chosen:
+            self.chosen = self._random.sample(self.chosen, len(self.chosen) // 2)
+            self._thinning *= 2
+
+    def _numbers(self, keys: list[Any]) -> array.array[int]:
+        try:
+            return array.array("q", keys)
+        except (TypeError, OverflowError):
+            self.numbered = False
+            return array.array("q", map(digest, keys))
+
+    def read(self, clock: _Clock) -> dict[str, Any]:
+        contents = Tally()
+        for key in itertools.takewhile(lambda _: clock.runs(), self._random.sample(self.chosen, len(self.chosen))):
+            contents.add([digest(_read(self.dataset, key))])
+        return contents.report()
 
 
-def _describe_indexed(epoch: Any, number: int) -> dict[str, Any]:
-    dataset, drawn = epoch.loader.dataset, sum(len(batch) if isinstance(batch, list) else 1 for batch in epoch.indices)
-    complete = epoch.ended
-    with epoch.running():
-        while not complete and drawn < _MOST_INDICES and epoch.iterator is not None:
-            try:
-                batch = epoch.iterator._next_index()
-                drawn += len(batch) if isinstance(batch, list) else 1
-            except StopIteration:
-                complete = True
-    batches = [batch if hasattr(batch, "__iter__") else [batch] for batch in epoch.indices]
-    order = samples = [operator.index(index) for batch in batches for index in batch]
-    while isinstance(dataset, Subset):
-        dataset, samples = dataset.dataset, [int(dataset.indices[index]) for index in samples]
-    fingerprint, repeatable = _identity(dataset)
-    contents = []
-    if repeatable and number == 1 and len(samples) <= _MOST_SAMPLES_READ:
-        in_time = itertools.takewhile(_time_to_read(), samples)
-        contents = [digest(_read(dataset, index)) for index in in_time]
-    return {
-        "order": order,
-        "samples": samples,
-        "contents": contents if len(contents) == len(samples) else [],
-        "fingerprint": fingerprint,
-        "batches": len(batches),
+def _batches(epoch: Any) -> Iterator[Any]:
+    if epoch.batches and not epoch.indices:
+        raise LookupError("the loader's batches did not come from its sampler")
+    return itertools.chain(epoch.indices, () if epoch.ended else epoch.remaining)
+
+
+def _describe_indexed(epoch: Any, number: int, plan: Plan, channel: Channel) -> dict[str, Any]:
+    listing, clock, remaining = _Listing(epoch.loader, plan), _Clock(plan.listing_s, channel), _batches(epoch)
+    # Without a batch sampler, a sampler may still give lists, for a dataset that makes the batches itself.
+    first = next(iter(epoch.indices), None)
+    dimensions = getattr(first, "ndim", 0)
+    batched = epoch.loader.batch_sampler is not None or isinstance(first, (list, range)) or dimensions > 0
+    batches, complete = 0, False
+    while not (complete or listing.is_endless) and clock.runs():
+        some = list(itertools.islice(remaining, _BATCHES_AT_ONCE))
+        listing.add(list(itertools.chain.from_iterable(some)) if batched else some)
+        batches, complete = batches + len(some), len(some) < _BATCHES_AT_ONCE
+    found = {
+        "order": listing.order.report(),
+        "samples": listing.first_pass if listing.is_endless and not complete else listing.samples.report(),
+        "batches": batches,
         "complete": complete,
+        "endless": listing.is_endless and not complete,
+        "declared_length": listing.length,
     }
+    keys = [] if listing.numbered else listing.chosen[:_PROBES]
+    found["fingerprint"], found["readable"] = _identity(listing.dataset, keys)
+    if found["readable"] and complete and number == 1 and (plan.patient or listing.order.count <= _QUICK_SAMPLES):
+        try:
+            found["contents"] = listing.read(_Clock(_reading_s(plan) if plan.patient else _QUICK_CPU_S, channel))
+        except Exception as error:  # it matters only where the indices do not tell the samples apart
+            found["unread"] = f"{type(error).__name__}: {error}"
+    return found
 
 
-def _describe_stream(epoch: Any) -> dict[str, Any]:
-    in_time = _time_to_read()
-    while epoch.iterator is not None and not epoch.ended and len(epoch.digests) < _MOST_SAMPLES_READ and in_time():
+def _describe_stream(epoch: Any, number: int, plan: Plan, channel: Channel) -> dict[str, Any]:
+    clock, length = _Clock(_reading_s(plan) if number == 1 else _QUICK_CPU_S, channel), _length(epoch.loader.dataset)
+    while not epoch.ended and (number == 1 or epoch.contents.count < _QUICK_SAMPLES) and clock.runs():
         epoch.draw()
+        # Give up on a stream that is plainly too long. A rank may declare the whole length, and give only its share.
+        if clock.used > 0.25 and epoch.contents.count / clock.used < length / plan.world / 2:
+            break
     return {
-        "contents": epoch.digests * epoch.ended,
+        "contents": epoch.contents.report(),
         # A constant field takes two values if the last batch is short.
         "fields": [digest(field) for field in zip(*epoch.fields) if len(set(field)) > 2],
         "batches": epoch.batches,
         "complete": epoch.ended,
+        "declared_length": length,
+        "readable": True,
     }
 
 
-def describe(epoch: Any, number: int) -> dict[str, Any]:
+def describe(epoch: Any, number: int, plan: Plan, channel: Channel) -> dict[str, Any]:
     """`number` counts the epochs trained on this dataset, from 1."""
     samplers = _samplers(epoch.loader)
     found = {
         "site": epoch.site,
         "number": number,
+        "streams": epoch.streams,
         "planned_epochs": epoch.planned_epochs,
         "in_plain_loop": epoch.in_plain_loop,
         "trained_to_end": epoch.ended,
         "largest_batch": epoch.largest_batch,
         "shuffles": any(map(_shuffles, samplers)),
         "has_set_epoch": any(hasattr(sampler, "set_epoch") for sampler in samplers),
+        "served": list(epoch.digests),
     }
-    streams = isinstance(epoch.loader.dataset, IterableDataset)
-    with contextlib.suppress(Exception):  # indices that are not numbers, or a dataset that cannot be read at will
-        found.update(_describe_stream(epoch) if streams else _describe_indexed(epoch, number))
-    return {**found, "served": epoch.digests}
+    try:
+        found.update((_describe_stream if epoch.streams else _describe_indexed)(epoch, number, plan, channel))
+    except Exception as error:  # the script's sampler or stream, at a point that training has not reached
+        found["problem"] = f"{type(error).__name__}: {error}"
+    return found

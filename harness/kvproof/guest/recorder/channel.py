@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
@@ -20,14 +21,26 @@ class Channel:
         self._inbox, self._name, self._sender = folder / "inbox", name, sender
         self._numbers = itertools.count()
         self._lock = threading.Lock()
+        self._pid = os.getpid()
         self.waiting = False  # on another process of kvproof's making, and not on the script's own account
 
+    @property
+    def in_child(self) -> bool:
+        """Whether this is a process that the script forked. It never speaks for its parent."""
+        return os.getpid() != self._pid
+
     def send(self, kind: str, **fields: Any) -> None:
+        if self.in_child:
+            return
         text = json.dumps({"kind": kind, **fields}, default=str, ensure_ascii=False)
         with self._lock:
             path = self._inbox / f"{self._name}.{self._sender}.{next(self._numbers):09}"
             path.write_bytes(text.encode(errors="backslashreplace").replace(b"\\udc", b"\\\\udc"))
             os.rename(path, f"{path}.json")
+
+    def mark(self, what: str, site: str) -> None:
+        """Leave an event that kvproof finds at the end of the run. This is all that a child may say."""
+        (self._inbox / f"{self._name}.mark.{what}").write_bytes(site.encode(errors="replace"))
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
         """Block. kvproof bounds the wait: it ends a process that waits in vain."""
@@ -36,11 +49,16 @@ class Channel:
             time.sleep(_POLL_S)
         self.waiting = False
 
-    def end(self, how: str, **fields: Any) -> NoReturn:
-        """Report the end of the run, then stay alive, so that a rank left waiting hangs as it would on GPUs."""
-        for stream in (sys.__stdout__, sys.__stderr__):
-            if stream is not None and not stream.closed:
-                stream.flush()
+    def end(self, how: str, *, status: int = 0, **fields: Any) -> NoReturn:
+        """Report the end of the run, then stay alive, so that a rank left waiting hangs as it would on GPUs.
+
+        A forked child just exits with `status`, for which its parent may be waiting.
+        """
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            with contextlib.suppress(Exception):  # the script may have closed or replaced it
+                stream.flush()  # type: ignore[union-attr]
+        if self.in_child:
+            os._exit(status)
         self.send("end", how=how, **fields)
         while True:
             time.sleep(60)

@@ -72,7 +72,7 @@ def _tell_script(name: str, answer: Callable[..., Any]) -> None:
         return (answer if sites.called_by_user() else original)(*args, **kwargs)
 
     for module in (torch.cuda, getattr(torch, "accelerator", None)):
-        wrap(module, name, around)
+        wrap(module, name, around, needed_by=())
 
 
 def _constant(value: Any) -> Callable[..., Any]:
@@ -109,7 +109,7 @@ def _pretend_to_have_gpus(placement: Placement, rank: int) -> None:
     wrap(distributed, "is_nccl_available", lambda original: sites.called_by_user() or original())
     wrap(device_mesh, "init_device_mesh", _mesh_on_cpu, distributed)
     wrap(torch.nn.SyncBatchNorm, "forward", _synchronised_batch_norm)
-    wrap(torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", _constant(None))
+    wrap(torch.nn.parallel, "DistributedDataParallel._passing_sync_batchnorm_handle", _constant(None), needed_by=())
 
 
 def _replace_class(owner: Any, name: str, make: Callable[..., Any]) -> None:

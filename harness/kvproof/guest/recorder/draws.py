@@ -76,6 +76,9 @@ class Operators(TorchDispatchMode):
         note = f"{name} number {next(self._collectives)}" + (f", from {site}" if site else "")
         os.pwrite(self._note, note.encode(errors="replace").ljust(_NOTE_BYTES)[:_NOTE_BYTES], 0)
         carried = [tensor for tensor in tensors_in(args, depth=3) if tensor.is_floating_point() and tensor.numel() > 1]
+        if any(tensor.dim() > 1 for tensor in carried):  # FSDP's weights and batch statistics travel flat
+            passes_on = name in ("send", "recv") and not self._tape.micro
+            observer.seen.exchanges_activations |= passes_on or (observer.model_depth > 0 and name != "broadcast")
         if carried and "reduce" in name:
             if observer.in_backward or self._is_gradient(carried[0]):
                 self._note_precision(carried[0])

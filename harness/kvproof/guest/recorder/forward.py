@@ -19,11 +19,11 @@ from . import sites
 from .joining import batch_dimension, blocks, concatenated, same
 from .observer import Observer
 from .patching import after_import, by_name, wrap
-from .tensors import digest, signs, tensors_in
+from .tensors import row_digests, signs, tensors_in
 from .weights import is_a, is_wrapper
 
 _MOST_OUTPUT_ELEMENTS = 1 << 16
-_MOST_ROWS = 4096
+_MOST_ROWS = 1 << 16
 
 
 def _is_data(tensor: Any) -> bool:
@@ -49,6 +49,16 @@ def _holds(own: Any, pieces: list[Any]) -> bool:
     return dimension is not None and all(map(same, blocks(own, pieces, dimension), pieces))
 
 
+def _holds_shards(module: Any) -> bool:
+    """Say whether a module is about to compute with a part of a weight. FSDP gathers its weights first."""
+    split = (
+        placement.is_shard() and weight.device_mesh.size(axis) > 1
+        for weight in module._parameters.values()
+        for axis, placement in enumerate(getattr(weight, "placements", ()))
+    )
+    return any(split) and not is_a(module, {"FSDPModule"})
+
+
 def _is_constant(own: Any, pieces: list[Any]) -> bool:
     return all(same(own, piece) for piece in pieces)
 
@@ -67,7 +77,7 @@ class Forward(TorchFunctionMode):
         self._observer, self._tape = observer, observer.tape
         self._entered = self._forced = (-1, -1)  # the micro-batch in which data last entered, or was replaced
         self._last_output: Any = None
-        wrap(torch.nn.Module, "_call_impl", self._call)
+        wrap(torch.nn, "Module._call_impl", self._call)
         wrap(torch.nn.functional, "batch_norm", self._batch_norm)
         for name in ("cross_entropy", "nll_loss"):
             wrap(torch.nn.functional, name, self._classification_loss)
@@ -93,6 +103,7 @@ class Forward(TorchFunctionMode):
             is_wrapper(module) or is_a(module, {"LightningModule"}) or next(module.parameters(), None) is None
         ):
             return original(module, *args, **kwargs)
+        observer.seen.computes_on_shards |= _holds_shards(module)
         trains = outermost and observer.active and torch.is_grad_enabled()
         if outermost:
             observer.models.used[id(module)] = module
@@ -130,7 +141,7 @@ class Forward(TorchFunctionMode):
                 self._entered = self._now
                 seen.samples += len(inputs[0])
                 if not tape.replaying:
-                    seen.rows += map(digest, inputs[0][:_MOST_ROWS])
+                    seen.rows += row_digests(inputs[0][:_MOST_ROWS])
         tape.align_randomness(place)
         return call
 
@@ -227,7 +238,8 @@ class Forward(TorchFunctionMode):
             with self._tape.paused():
                 if call["input"].requires_grad:
                     seen.sites["loss"] = sites.site()
-                    seen.class_weights |= call.get("weight") is not None
+                    weights = call.get("weight")
+                    seen.class_weights |= weights is not None and bool(weights.min() != weights.max())
                     if call.get("reduction", "mean") == "mean" and not call["target"].is_floating_point():
                         seen.counted.append(int((call["target"] != call.get("ignore_index", -100)).sum()))
         return original(*args, **kwargs)

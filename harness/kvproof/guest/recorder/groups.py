@@ -35,8 +35,8 @@ class Groups:
         wrap(distributed_c10d, "destroy_process_group", self._destroy, distributed)
         wrap(torch.nn.parallel.DistributedDataParallel, "__init__", self._wrap_model)
         wrap(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", self._noting("comm-hook"))
-        wrap(algorithms.Join, "__enter__", self._noting("join"))
-        wrap(algorithms.Join, "__exit__", self._noting("join-end"))
+        wrap(algorithms, "Join.__enter__", self._noting("join"))
+        wrap(algorithms, "Join.__exit__", self._noting("join-end"))
         distributed.TCPStore = lambda *_, **__: self._store()
         self._kept: list[Any] = []
 
@@ -65,7 +65,7 @@ class Groups:
         for name, given in asked.items():
             if call.get(name) not in (None, -1, given):
                 problem = f"it passes {name}={call[name]} to init_process_group at {sites.site()}, where {given} is due"
-                self._observer.channel.end("refused", error=problem)
+                self._observer.channel.end("refused", status=1, error=problem)
         self._event("init")
         os.environ["GLOO_SOCKET_IFNAME"] = _LOOPBACK
         original(backend="gloo", store=self._store(), timeout=_PATIENCE, **asked)

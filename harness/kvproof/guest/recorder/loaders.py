@@ -12,16 +12,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, dataloader, default_collate
-from torch.utils.data._utils import fetch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from . import audit, outline, sites
 from .joining import fill, joined_batches, same
 from .observer import Observer
 from .patching import wrap
+from .tally import Tally
 from .tensors import digest, pickled, random_state_kept, tensors_in, unwatched
 
-_AUDITED_EPOCHS = 4
+_AUDITED_EPOCHS = 4  # of one loop, among those that were not trained to their end
 _MOST_STEPS_AFTER_CUT = 4  # a library may have fetched some batches ahead
 _MOST_DIGESTS = 50_000
 _BATCHES_BY_FIELD = 16
@@ -61,8 +61,11 @@ class Epoch:
         self.loader, self._start, self.source, self.site = loader, start, source, site
         self.planned_epochs, self.in_plain_loop = outline.loop_turns(), outline.in_plain_loop()
         self.iterator: Any = None
+        self.remaining: Any = None  # the sampler's iterator; persistent workers share `iterator` between epochs
         self.indices: list[Any] = []  # each batch's, as the sampler gave them
-        self.digests: list[int] = []
+        self.digests: list[int] = []  # of the first samples
+        self.streams = isinstance(loader.dataset, IterableDataset)
+        self.contents = Tally()  # of a stream
         self.fields: list[list[int]] = []  # a digest of each tensor in a stream's first batches
         self.batches = self.largest_batch = 0
         self.ended = self.cut = self.evaluates = self.trains = False
@@ -73,6 +76,7 @@ class Epoch:
         if self.iterator is None:
             with self.running():
                 self.iterator = self._start()
+            self.remaining = getattr(self.iterator, "_sampler_iter", None)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -95,7 +99,9 @@ class Epoch:
         self.batches += 1
         self.largest_batch = max(self.largest_batch, len(parcel.digests))
         self.digests += parcel.digests[: _MOST_DIGESTS - len(self.digests)]
-        if self.batches <= _BATCHES_BY_FIELD and isinstance(self.loader.dataset, IterableDataset):
+        if self.streams:
+            self.contents.add(parcel.digests)
+        if self.batches <= _BATCHES_BY_FIELD and self.streams:
             with unwatched():
                 self.fields.append(list(map(digest, tensors_in(parcel.batch))))
         return parcel
@@ -121,7 +127,7 @@ class _Iterator:
 
     def __del__(self) -> None:
         if not self._epoch.trains:
-            self._epoch.iterator = None  # its workers end with it
+            self._epoch.iterator = self._epoch.remaining = None  # its workers end with it
 
 
 class Loaders:
@@ -136,9 +142,10 @@ class Loaders:
         self._hurrying = False
         wrap(DataLoader, "__iter__", self._iterate)
         wrap(DataLoader, "__len__", self._length)
-        wrap(dataloader._BaseDataLoaderIter, "_next_index", self._next_index)
-        wrap(fetch._MapDatasetFetcher, "fetch", self._fetch)
-        wrap(fetch._IterableDatasetFetcher, "fetch", self._fetch)
+        checks = ("data.coverage", "data.order")
+        wrap(torch.utils.data, "dataloader._BaseDataLoaderIter._next_index", self._next_index, needed_by=checks)
+        for kind in ("Map", "Iterable"):
+            wrap(torch.utils.data, f"_utils.fetch._{kind}DatasetFetcher.fetch", self._fetch, needed_by=checks[:1])
 
     def _fetch(self, original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
         collate = fetcher.collate_fn
@@ -247,16 +254,19 @@ class Loaders:
         return True
 
     def audit(self) -> None:
-        """Report what the first few training epochs hold, to their ends, without training."""
-        if self._tape.replaying:
+        """Report what the training epochs hold, to their ends, without training."""
+        plan, channel = self._observer.plan, self._observer.channel
+        if not plan.listing_s or channel.in_child:
             return
         at_site: collections.Counter[str] = collections.Counter()
         numbers: dict[int, int] = {}  # by dataset, in the order of first use, which is alike in every process
         with self._tape.paused(), unwatched(), random_state_kept():
             for epoch in self._trained:
                 dataset = id(epoch.loader.dataset)
-                at_site[epoch.site] += 1
+                at_site[epoch.site] += not epoch.ended
                 numbers[dataset] = numbers.get(dataset, 0) + 1
-                if at_site[epoch.site] <= _AUDITED_EPOCHS and not epoch.cut:
-                    found = audit.describe(epoch, numbers[dataset])
-                    self._observer.channel.send("epoch", dataset=list(numbers).index(dataset), **found)
+                # The ranks' epochs are all compared with one device's first.
+                is_compared = plan.role == "rank" or numbers[dataset] == 1
+                if (epoch.ended or at_site[epoch.site] <= _AUDITED_EPOCHS) and is_compared and not epoch.cut:
+                    found = audit.describe(epoch, numbers[dataset], plan, channel)
+                    channel.send("epoch", dataset=list(numbers).index(dataset), **found)

@@ -10,7 +10,7 @@ import torch
 
 from .channel import Channel
 from .tape import Reader, Tape, Writer
-from .tensors import STATE_WIDTH, sketch, unwatched
+from .tensors import state_sketch, unwatched
 from .weights import Models
 
 
@@ -34,6 +34,8 @@ class Plan:
     micro_alone: int
     nudge: bool
     detail: bool
+    listing_s: float  # of the CPU, for running a sampler to its end; 0 where no epoch need be listed
+    patient: bool  # the samples are read at length, since a quick look did not settle which rank has which
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Seen:
     samples: int = 0  # rows that reached the model
     rows: list[int] = field(default_factory=list)
     losses: list[float | None] = field(default_factory=list)
+    undefined: bool = False  # a loss or a gradient was not finite, and no loss scaler's factor explains it
     increments: list[dict[str, dict[str, str]]] = field(default_factory=list)
     before_clip: dict[str, str] = field(default_factory=dict)
     clip_is_finite: bool = False
@@ -59,6 +62,8 @@ class Seen:
     shared_a_count: bool = False  # whole numbers were summed over the ranks before the first backward pass
     forward_gap: float | None = None
     forced: bool = False  # the model's inputs had to be replaced
+    computes_on_shards: bool = False
+    exchanges_activations: bool = False
 
 
 def share_passes(earlier: Seen, later: Seen) -> Seen:
@@ -112,7 +117,7 @@ class Observer:
                 if tape.recording and tape.window == 0:  # a forward pass may rightly move them apart
                     fixed = self.models.fixed().items()
                     buffers = {name: each for name, each in fixed if not isinstance(each, torch.nn.Parameter)}
-                    self.seen.buffers = {name: sketch(each, width=STATE_WIDTH) for name, each in buffers.items()}
+                    self.seen.buffers = {name: state_sketch(each) for name, each in buffers.items()}
                 self.take_weights()
 
     def take_weights(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import importlib.util
 import linecache
 import os
@@ -12,18 +12,20 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 
 from . import cuda, sites
+from .children import Children
 from .draws import Operators
 from .forward import Forward
 from .groups import Groups
 from .launchers import Launchers
 from .loaders import Loaders
 from .observer import Observer, Plan
-from .patching import wrap
+from .patching import gaps, wrap
 from .steps import Steps
 from .tensors import seed, signs
 
@@ -94,6 +96,25 @@ def _execute(plan: Plan) -> None:
     runpy.run_module(plan.module, run_name="__main__", alter_sys=True)
 
 
+def _report_gap(observer: Observer, hook: str, checks: tuple[str, ...] | None) -> None:
+    observer.channel.send("gap", hook=hook, checks=checks)
+    if checks is None:
+        observer.channel.end("unwatched", status=1)
+
+
+def _finish(observer: Observer, loaders: Loaders, children: Children) -> NoReturn:
+    children.wait()
+    loaders.audit()
+    observer.channel.end("returned")
+
+
+def _exit_at_once(finish: Callable[[], NoReturn], own: int, original: Callable[[int], NoReturn], status: int) -> None:
+    """Stands in for `os._exit`, which would take all that is not yet reported with it."""
+    if status or os.getpid() != own:
+        original(status)
+    finish()
+
+
 def run(request: dict[str, Any]) -> None:
     """Never returns: kvproof ends the process once it has heard all."""
     plan = Plan(**request)
@@ -107,7 +128,9 @@ def run(request: dict[str, Any]) -> None:
     loaders = Loaders(observer)
     Steps(observer, loaders)
     Groups(observer)
-    Launchers(observer)
+    launchers, children = Launchers(observer), Children(observer)
+    finish = functools.partial(_finish, observer, loaders, children)
+    wrap(os, "_exit", functools.partial(_exit_at_once, finish, os.getpid()))
     # Compiling is switched off, and choosing the default backend would still import it for seconds.
     wrap(torch, "compile", lambda original, model=None, **_: original(model, backend="eager"))
     threading.Thread(target=_beat, args=(observer, threading.get_ident()), daemon=True).start()
@@ -115,21 +138,23 @@ def run(request: dict[str, Any]) -> None:
     observer.channel.send("start", python=platform.python_version(), packages=packages)
     try:
         with cuda.place(cpu=plan.cpu, rank=plan.rank, world=plan.world), Forward(observer), Operators(observer):
+            gaps.report_to(functools.partial(_report_gap, observer))
             try:
                 _execute(plan)
+                launchers.release()
             except SystemExit as stop:
                 if stop.code not in (None, 0):
                     raise
-            with contextlib.suppress(Exception):
-                loaders.audit()
+            finish()
     except BaseException as error:
+        if observer.channel.in_child and isinstance(error, SystemExit) and isinstance(error.code, int):
+            observer.channel.end("returned", status=error.code)
         frames = [
             (frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(error.__traceback__)
         ]
         _print_without_recorder(error)
         problem = traceback.format_exception_only(type(error), error)[-1].strip()
-        observer.channel.end("crashed", error=problem, **_position(frames))
-    observer.channel.end("returned")
+        observer.channel.end("crashed", status=1, error=problem, **_position(frames))
 
 
 def _print_without_recorder(error: BaseException) -> None:

@@ -13,9 +13,10 @@ from .loaders import Loaders
 from .loss import last_divisor, structure
 from .observer import Observer, Seen, share_passes
 from .patching import by_name, wrap
-from .tensors import STATE_WIDTH, number, sketch, tensors_in, unwatched, whole
+from .tensors import number, sketch, state_sketch, tensors_in, unwatched, whole
 
 _GRADIENT_WIDTH = 64
+_HARMLESS_SCALE = 2.0**32  # a smaller one overflows no sound gradient in float32 or bfloat16, whose range is 2**128
 _MOST_BACKWARD_PASSES = 1024  # in one window; a script that makes more is taken never to step
 
 
@@ -23,6 +24,11 @@ def _gradients(parameters: dict[str, Any], *, scale: float = 1.0) -> dict[str, s
     with unwatched():
         present = {name: tensor.grad for name, tensor in parameters.items() if tensor.grad is not None}
         return {name: sketch(gradient, width=_GRADIENT_WIDTH, scale=scale) for name, gradient in present.items()}
+
+
+def _is_undefined(loss: Any) -> bool:
+    """A loss scaler's factor can make a float16 loss infinite, but never a NaN."""
+    return bool((loss.isnan() if loss.dtype == torch.float16 else ~loss.isfinite()).any())
 
 
 class Steps:
@@ -38,12 +44,12 @@ class Steps:
         wrap(torch.autograd, "backward", self._backward)
         wrap(torch.Tensor, "backward", self._tensor_backward)
         for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
-            wrap(torch.nn.utils, name, self._clip, torch.nn.utils.clip_grad)
-        wrap(torch.optim.lr_scheduler.LRScheduler, "step", self._step_scheduler)
+            wrap(torch.nn.utils, name, self._clip, torch.nn.utils.clip_grad, needed_by=())
+        wrap(torch.optim.lr_scheduler, "LRScheduler.step", self._step_scheduler, needed_by=("counts.schedule",))
         for name in ("SequentialLR", "ChainedScheduler", "ReduceLROnPlateau", "CosineAnnealingWarmRestarts"):
-            wrap(getattr(torch.optim.lr_scheduler, name), "step", self._step_scheduler)
-        if self._tape.replaying:
-            wrap(getattr(torch.amp, "GradScaler", None), "_maybe_opt_step", self._step_as_the_ranks_did)
+            wrap(torch.optim.lr_scheduler, f"{name}.step", self._step_scheduler, needed_by=())
+        amp = torch.amp if hasattr(torch.amp, "GradScaler") else torch.cuda.amp
+        wrap(amp, "GradScaler._maybe_opt_step", self._step_unless_overflowed, needed_by=("equivalence.gradient",))
 
     def _tensor_backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # The method would switch the function modes off, and a checkpoint's second forward pass needs them.
@@ -55,12 +61,14 @@ class Steps:
         if observer.in_backward or not self._tape.listening:
             return original(tensors, *args, **kwargs)
         if self._tape.micro >= _MOST_BACKWARD_PASSES:
-            observer.channel.end("stopped")
+            self._loaders.audit()
+            observer.channel.end("stalled", error=f"{_MOST_BACKWARD_PASSES} backward passes", site=sites.site())
         detailed = observer.plan.detail and self._tape.replaying
         with self._tape.paused(), unwatched():
             seen.sites["backward"], seen.library = sites.site(), sites.calling_library()
             for loss in tensors_in(tensors)[:1]:
                 seen.losses.append(number(loss.detach()))
+                seen.undefined |= seen.losses[-1] is None and _is_undefined(loss.detach())
                 seen.divisor = last_divisor(loss)
                 divisors, curved = structure(loss)
                 seen.divisors.append(divisors)
@@ -114,10 +122,29 @@ class Steps:
         finally:
             self._in_scheduler = False
 
-    def _step_as_the_ranks_did(self, _: Any, __: Any, optimizer: Any, ___: Any, *args: Any, **kwargs: Any) -> Any:
-        """A loss scaler skips a step on overflow, which need not strike a larger batch at the same time."""
+    def _step_unless_overflowed(
+        self, original: Callable[..., Any], scaler: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A loss scaler skips a step on overflow, which need not strike a replay's larger batch at the same time."""
         tape: Any = self._tape
-        return optimizer.step(*args, **kwargs) if tape.micro >= tape.micro_due else None
+        window, result = tape.window, None
+        if not tape.replaying:
+            result = original(scaler, optimizer, state, *args, **kwargs)
+        elif tape.micro >= tape.micro_due:
+            result = optimizer.step(*args, **kwargs)
+        if tape.window == window:  # skipped, and what was clipped is thrown away
+            self._observer.seen.before_clip = {}
+            self._note_skipped_gradient(optimizer, scaler.get_scale())
+            detail = "undefined" if self._observer.seen.undefined else ""
+            self._observer.channel.send("event", what="scaler-skip", step=window, site=sites.site(), detail=detail)
+        return result
+
+    def _note_skipped_gradient(self, optimizer: Any, scale: float) -> None:
+        seen = self._observer.seen
+        if "float16" not in seen.precision and scale < _HARMLESS_SCALE:
+            gradients = [tensor.grad for group in optimizer.param_groups for tensor in group["params"]]
+            with self._tape.paused(), unwatched():
+                seen.undefined |= not all(whole(each).isfinite().all() for each in gradients if each is not None)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         self._depth += 1
@@ -165,6 +192,7 @@ class Steps:
             report = self._measure(optimizer) if observer.plan.role != "alone" else {}
             if tape.window == 0:
                 report.update(lengths=outline.script_lengths(), loop_turns=outline.loop_turns())
+                report.update(elements=observer.models.elements())
             rates = [number(group.get("lr")) for group in optimizer.param_groups]
             schedules = [{**schedule, "scheduler": None} for schedule in self._schedules_of(optimizer)]
             report.update(vars(observer.seen), rates=rates, schedules=schedules, micro=tape.micro)
@@ -185,8 +213,11 @@ class Steps:
         models = self._observer.models
         parameters = models.trained(optimizer)
         scale = number(getattr(optimizer, "grad_scale", None)) or 1.0  # a fused optimizer unscales for itself
+        if hasattr(optimizer, "found_inf"):
+            self._note_skipped_gradient(optimizer, scale)
         report: dict[str, Any] = {
             "gradient": _gradients(parameters, scale=1 / scale),
+            "scaler_skips": bool(number(getattr(optimizer, "found_inf", None))),
             "dtypes": sorted({str(tensor.dtype).rpartition(".")[2] for tensor in parameters.values()}),
             "on_gpu": any(tensor.device.type == "cuda" for tensor in parameters.values()),
         }
@@ -199,6 +230,7 @@ class Steps:
             }
             fixed = models.fixed() if self._tape.window == 0 else {}
             frozen = {name: tensor for name, tensor in fixed.items() if isinstance(tensor, torch.nn.Parameter)}
+            frozen.update(models.left_to_others())
             for part, tensors in {"weights": {**parameters, **frozen}, "state": state}.items():
-                report[part] = {name: sketch(whole(tensor), width=STATE_WIDTH) for name, tensor in tensors.items()}
+                report[part] = {name: state_sketch(tensor) for name, tensor in tensors.items()}
         return report

@@ -37,10 +37,11 @@ class Tape:
         self._counts: collections.Counter[Any] = collections.Counter()
         self._pauses = 0
         self._owner = threading.get_ident()
-        os.register_at_fork(after_in_child=self.stop_listening)  # a loader's worker
+        os.register_at_fork(after_in_child=self.stop_listening)  # such as a loader's worker
 
     def stop_listening(self) -> None:
         self._pauses += 1
+        self.replaying = False
 
     @property
     def listening(self) -> bool:
@@ -190,6 +191,8 @@ class Reader(Tape):
         return int(max(window["micro"] for window in self._load()) * len(self.ranks) // self._share)
 
     def get(self, key: Any) -> list[Any]:
+        if not self.replaying:
+            return []
         windows = self._load()
         places = (
             divmod(place, len(windows)) for place in range(self.micro * self._share, (self.micro + 1) * self._share)

@@ -22,7 +22,7 @@ try:
 except ImportError:
     numpy = None  # type: ignore[assignment]
 
-STATE_WIDTH = 8  # of a sketch that only has to show whether two tensors are equal
+_STATE_WIDTH = 8
 _CHUNK = 1 << 20
 
 
@@ -63,6 +63,9 @@ def signs(count: int, *, shift: int = 0) -> Any:
 
 
 def raw(tensor: Any) -> bytes:
+    if numpy is not None and type(tensor) is torch.Tensor:
+        with contextlib.suppress(TypeError, RuntimeError):  # several times faster, where numpy can hold it
+            return bytes(tensor.clone().numpy().tobytes())  # numpy() would forbid the script to resize its tensor
     flat = tensor.detach().cpu().resolve_conj().contiguous().reshape(-1)
     flat = (flat.clone() if flat.stride() == (1,) else torch.cat([flat, flat[:0]])).view(torch.uint8)
     return bytes(flat.tolist() if numpy is None else flat.numpy().tobytes())
@@ -84,6 +87,14 @@ def sketch(tensor: Any, *, width: int, scale: float = 1.0) -> str:
         sums += signed[:full].view(-1, width).sum(0)
         sums[: signed.numel() - full] += signed[full:]
     return base64.b64encode(raw(sums * scale)).decode()
+
+
+def state_sketch(tensor: Any) -> str:
+    """Sketch a tensor that only has to equal another. An infinite element, as in a mask, does not hide the rest."""
+    tensor = whole(tensor)
+    if tensor.is_floating_point() and tensor.element_size() > 1 and not math.isfinite(tensor.sum()):
+        tensor = tensor.nan_to_num(math.nan, math.pi, -math.pi)
+    return sketch(tensor, width=_STATE_WIDTH)
 
 
 def leaves(value: Any, *, depth: int = 6) -> Iterator[Any]:
@@ -133,6 +144,13 @@ def digest(value: Any) -> int:
         plain = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
         state.update(raw(leaf) if plain else pickled(leaf) or b"")
     return int.from_bytes(state.digest(), "big")
+
+
+def row_digests(tensor: Any) -> list[int]:
+    content = memoryview(raw(tensor))
+    width = len(content) // max(1, len(tensor))
+    rows = (content[row * width : (row + 1) * width] for row in range(len(tensor)))
+    return [int.from_bytes(hashlib.blake2b(row, digest_size=7).digest(), "big") for row in rows]
 
 
 def random_state() -> tuple[Any, ...]:

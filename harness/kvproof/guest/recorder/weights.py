@@ -110,6 +110,17 @@ class Models:
         found = self._untrained(self._tops + _labelled(others), statistics=False)
         return {name: tensor for name, tensor in found.items() if name not in self._names.values()}
 
+    def left_to_others(self) -> dict[str, Any]:
+        """Return the trainable parameters that no optimizer here holds, as when the ranks share out the updates."""
+        self.trained()
+        untrained = self._untrained(self._tops, statistics=False).items()
+        return {name: each for name, each in untrained if each.requires_grad and isinstance(each, torch.nn.Parameter)}
+
+    def elements(self) -> int:
+        """Count the trainable numbers that this process holds, each sharded tensor as a whole."""
+        held = {id(tensor): tensor for top in self._outermost() for tensor in top.parameters()}
+        return sum(tensor.numel() for tensor in held.values() if tensor.requires_grad and _is_ready(tensor))
+
     def snapshot(self) -> dict[str, Any]:
         return {name: whole(tensor).cpu() for name, tensor in self.state().items()}
 

@@ -40,8 +40,8 @@ def divisor_tables(steps: Sequence[Step]) -> list[Vector]:
     return list(np.array(runs, dtype=np.float64).transpose(2, 0, 1))
 
 
-def _is_finite(step: Step) -> bool:
-    return all(np.isfinite(np.frombuffer(sketch)).all() for sketch in step.gradient.values())
+def is_finite(sketches: Sketches) -> bool:
+    return all(np.isfinite(np.frombuffer(sketch)).all() for sketch in sketches.values())
 
 
 class Comparison:
@@ -50,7 +50,7 @@ class Comparison:
     def __init__(self, trial: Trial, index: int, *, before_clip: bool) -> None:
         self.trial, self.index, self.before_clip = trial, index, before_clip
         self.ranks, self.joint = trial.at(index), step_of(trial.joint, index)
-        if self.joint and (self.joint.optimizer != self.ranks[0].optimizer or not _is_finite(self.joint)):
+        if self.joint and (self.joint.optimizer != self.ranks[0].optimizer or not is_finite(self.joint.gradient)):
             self.joint = None
         self.precision = lowest_precision(self.ranks)
         self.floor = _FLOORS[self.precision]
@@ -66,7 +66,7 @@ class Comparison:
         nudged = step_of(trial.nudged, index)
         self._spread = (
             self.gradient_of(nudged) - self.due
-            if nudged and self.joint and _is_finite(nudged)
+            if nudged and self.joint and is_finite(nudged.gradient | nudged.before_clip)
             else np.zeros(self._size)
         )
 

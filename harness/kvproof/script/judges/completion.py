@@ -2,11 +2,20 @@
 
 from collections.abc import Iterator
 
-from kvproof.script.judges.finding import Finding, passed, place
+from kvproof.model.passing import Pass
+from kvproof.script.judges import scope
+from kvproof.script.judges.finding import Finding, Note, Outcome, place, unjudged
 from kvproof.script.recording import Trace, Trial
 
 _FAILED = ("crashed", "refused")
-_STATES = {"returned": "had finished", "stopped": "had taken its steps", "crashed": "crashed"}
+_STATES = {
+    "returned": "had finished",
+    "vanished": "had exited",
+    "stopped": "had taken its steps",
+    "stalled": "no longer stepped",
+    "crashed": "crashed",
+}
+_MOST_OVERFLOWS = 2  # in a row, once training is under way: a loss scaler halves its factor at each
 
 
 def _where(number: int, rank: Trace) -> str:
@@ -57,7 +66,7 @@ def _survives_cut_alone(trial: Trial, rank: Trace) -> bool:
     return [step.micro for step in alone.steps[: trial.steps]] == [step.micro for step in rank.steps[: trial.steps]]
 
 
-def _crash(trial: Trial, number: int) -> Finding:
+def _crash(trial: Trial, number: int) -> Finding | Note:
     rank, alone = trial.ranks[number], trial.alone
     error, where = rank.ending.error, _where(number, rank)
     if rank.ending.how == "refused":
@@ -73,7 +82,7 @@ def _crash(trial: Trial, number: int) -> Finding:
         return _hang(trial, "the ranks met in collectives that do not match. gloo aborts there, and NCCL would hang")
     if rank.happened("epoch-cut") and not _survives_cut_alone(trial, rank):
         note = f"Rank {number} crashed after its first epoch was ended early, which may be why ({error})."
-        return passed(f"all ranks took {trial.in_step} steps", note=f"{note} Raise --steps to run that epoch out.")
+        return Note(f"{note} Raise --steps to run that epoch out.")
     message = f"the script crashed on {trial.devices} devices, and not on one: {error}"
     return Finding("fail", "crash", message, where, "; ".join(_positions(trial.ranks)), output=rank.output)
 
@@ -98,27 +107,88 @@ def _stopped_at_different_times(trial: Trial) -> bool:
     return some_cut or bool(trial.ranks[0].happened("join")) or trial.first_uneven_step is not None
 
 
-def judge(trial: Trial) -> Iterator[Finding]:
+def not_repeated(first: Trial, again: Trial) -> Finding:
+    message = f"the script had to run again, and did not get as far as its first {first.in_step} steps and their epochs"
+    return unjudged("steps", f"{message}: {'; '.join(_positions(again.ranks))}", output=again.ranks[0].output)
+
+
+def _why_steps_are_missing(trial: Trial) -> str:
+    """Say why training that was asked for went unseen, unless the script simply has no more."""
+    ranks, taken = trial.ranks, trial.in_step
+    for rank in ranks:
+        for event in rank.happened("child-trains"):
+            return f"a child process steps the script's model at {event.site}, where kvproof cannot follow it"
+        if rank.ending.how == "vanished":
+            return f"a rank exited after step {len(rank.steps)} without returning from the script, as by exec"
+    if taken >= trial.steps or ranks[0].happened("join"):
+        return ""
+    for rank in ranks:
+        skips = [event for event in rank.happened("scaler-skip") if event.step == len(rank.steps)]
+        if len(skips) > _MOST_OVERFLOWS or any(event.detail for event in skips):
+            return f"after step {taken} the gradient is not finite, and the loss scaler skips every step that is left"
+        if rank.ending.how == "stalled":
+            return f"after step {taken} the script made {rank.ending.error} and no step"
+    if any(rank.ending.how != "returned" or len(rank.steps) > taken for rank in ranks):
+        return f"the ranks took only {taken} of {trial.steps} steps together"
+    # N ranks share out the steps of one device. Dropping each epoch's last batch costs them less than half of those.
+    if 2 * taken * trial.devices <= len(trial.alone.steps):
+        return f"the ranks ended after {taken} steps, where one device takes {len(trial.alone.steps)} or more"
+    return ""
+
+
+def _notes(trial: Trial) -> Iterator[Note]:
+    ranks, first = trial.ranks, trial.ranks[0]
+    if first.happened("join") and trial.in_step < min(trial.steps, max(len(rank.steps) for rank in ranks)):
+        yield Note(f"Nothing after step {trial.in_step} was judged: from there, join() covers for uneven inputs.")
+    elif trial.in_step == trial.steps and any(r.ending.how != "returned" or r.happened("epoch-cut") for r in ranks):
+        yield Note(f"The script was stopped after {trial.steps} steps, before its end.")
+    elif trial.in_step < trial.steps:
+        yield Note(f"The script ended after {trial.in_step} of the {trial.steps} steps that were asked for.")
+    if skips := first.happened("scaler-skip"):
+        yield Note(f"The loss scaler skipped {len(skips)} steps, which are not counted.")
+    for event in (event for rank in ranks for event in rank.happened("child-trains-another")):
+        yield Note(f"A child process trains a model of its own at {event.site}, which was not judged.")
+
+
+def _obstacle(trial: Trial) -> Finding | Note | None:
+    """Return what kept the ranks from training as one job to their end."""
     ranks, first = trial.ranks, trial.ranks[0]
     hows = {rank.ending.how for rank in ranks}
     parted = "stopped" in hows and _stopped_at_different_times(trial)
+    if sign := scope.splits_its_model(trial):
+        message = f"the script splits its model over the ranks, which is out of scope: {sign}"
+        pattern = "kvproof script checks data parallelism, and not tensor or pipeline parallelism, or flat shards"
+        return Finding("error", "out-of-scope", message, pattern=pattern)
     if failed := [number for number, rank in enumerate(ranks) if rank.ending.how in _FAILED]:
         # A rank that dies takes its peers' connections along.
-        yield _crash(trial, min(failed, key=lambda number: "onnection" in ranks[number].ending.error))
-    elif ("hung" in hows and not parted) or ("late" in hows and len({rank.ending.communicating for rank in ranks}) > 1):
-        yield _hang(trial, "the ranks hang")
-    elif "late" in hows:
+        return _crash(trial, min(failed, key=lambda number: "onnection" in ranks[number].ending.error))
+    if ("hung" in hows and not parted) or ("late" in hows and len({rank.ending.communicating for rank in ranks}) > 1):
+        return _hang(trial, "the ranks hang")
+    if "late" in hows:
         message = "the script went past the deadline without a step. If it is only slow, raise --deadline"
-        yield Finding("error", "too-slow", message, seen="; ".join(_positions(ranks)), output=first.output)
-    elif not any(rank.steps for rank in ranks):
+        return Finding("error", "too-slow", message, seen="; ".join(_positions(ranks)), output=first.output)
+    if not any(rank.steps for rank in ranks):
         message = "the script never stepped an optimizer (a torch.optim.Optimizer), so there is nothing to compare"
-        yield Finding("error", "no-step", message, output=first.output)
-    elif not first.happened("init"):
+        pattern = ""
+        if any(event.what.startswith("child-trains") for event in first.events):
+            pattern = "only a child process does, where kvproof cannot follow it"
+        elif first.happened("scaler-skip"):
+            pattern = "the gradient is never finite, so the loss scaler skips every step"
+        return Finding("error", "no-step", message, pattern=pattern, output=first.output)
+    if not first.happened("init"):
         message = "the script ignores the world size: it never joins a process group, so each rank trains by itself"
-        yield Finding("error", "world-size-ignored", message, output=first.output)
+        return Finding("error", "world-size-ignored", message, output=first.output)
+    return None
+
+
+def judge(trial: Trial) -> Iterator[Outcome]:
+    if obstacle := _obstacle(trial):
+        yield obstacle
+        if isinstance(obstacle, Finding) and obstacle.verdict == "error":
+            return
     else:
         yield from _uneven_epochs(trial)
-        note = "" if hows == {"returned"} else f"The script was stopped after {trial.steps} steps, before its end."
-        if first.happened("join") and trial.in_step < min(trial.steps, max(len(rank.steps) for rank in ranks)):
-            note = f"Nothing after step {trial.in_step} was judged: from there, join() covers for uneven inputs."
-        yield passed(f"all ranks took {trial.in_step} steps", note=note)
+        yield from _notes(trial)
+    if reason := _why_steps_are_missing(trial):
+        yield unjudged("steps", reason, output=trial.ranks[0].output)
+    yield Pass({"steps": trial.in_step}, summary=f"all ranks took {trial.in_step} steps")

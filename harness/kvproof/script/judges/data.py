@@ -1,200 +1,283 @@
-"""An epoch serves each sample to one rank, apart from padding, and a shuffled order changes between epochs."""
+"""An epoch serves each sample to one rank, apart from padding.
+
+Samples are told apart by their indices where all ranks hold one dataset, and else by their content.
+"""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
-from itertools import combinations, pairwise
+from dataclasses import dataclass, replace
 
-from kvproof.script.judges.finding import Finding, passed, place, skipped, some
-from kvproof.script.recording import Epoch, Trial
+from kvproof.model.passing import Pass
+from kvproof.script.judges import rows, tallies
+from kvproof.script.judges.finding import Finding, NeedsPatience, Note, Outcome, place, skipped, unjudged
+from kvproof.script.recording import Epoch, Tally, Trial
 
-_FEWEST_TO_SHUFFLE = 8  # over all ranks; fewer can repeat their order by chance
-_FEWEST_STEPS = 5  # for an overlap that never changes to be more than chance
 _SAME = "each rank needs a shard of its own, as from a DistributedSampler"
+_REPEATED = "samples are served to more than one rank in an epoch"
+_DROPPED = "samples that one device trains on reach no rank"
+_LARGEST_UNSEEN_OVERLAP = 0.1  # of the epoch; a random draw of samples that could miss more is no evidence
 
 
-def _epochs(trial: Trial) -> list[list[Epoch]]:
-    """Return the epochs that every rank reported, each as the ranks' parts."""
-    by_rank = [{epoch.key: epoch for epoch in rank.epochs} for rank in trial.ranks]
-    return [[own[key] for own in by_rank] for key in by_rank[0] if all(key in own for own in by_rank)]
+@dataclass(frozen=True)
+class _Shards:
+    """One epoch: the ranks' parts of it, and one device's first pass over the same dataset."""
+
+    parts: list[Epoch]
+    alone: Epoch | None
+
+    @property
+    def everyone(self) -> list[Epoch]:
+        return [*self.parts, self.alone] if self.alone else self.parts
+
+    @property
+    def where(self) -> str:
+        return place(f"epoch {self.parts[0].number}", self.parts[0].site)
+
+    @property
+    def batch(self) -> int:
+        """Over all ranks."""
+        return len(self.parts) * max(1, *(part.largest_batch for part in self.parts))
+
+    @property
+    def by_index(self) -> bool:
+        fingerprints = {epoch.fingerprint for epoch in self.everyone}
+        return len(fingerprints) == 1 and 0 not in fingerprints
+
+    @property
+    def total(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    @property
+    def expected(self) -> int:
+        """How many samples one device trains on, not counting its own padding."""
+        return self.alone.size - tallies.repeats([self.alone.samples]) if self.alone else 0
+
+    @property
+    def with_replacement(self) -> bool:
+        alone = self.alone
+        if alone is None or self.expected == alone.size:
+            return False
+        return self.expected != alone.declared_length or alone.size - self.expected >= alone.largest_batch
 
 
-def _alone(trial: Trial, epoch: Epoch) -> Epoch | None:
-    return next((own for own in trial.alone.epochs if own.dataset == epoch.dataset and own.complete), None)
-
-
-def _identities(trial: Trial, parts: list[Epoch]) -> str:
-    """Name the field that tells samples apart across the ranks, if one covers the whole epoch."""
-    if not all(part.complete for part in parts):
-        return ""
-    if (fingerprint := (_alone(trial, parts[0]) or parts[0]).fingerprint) and {p.fingerprint for p in parts} == {
-        fingerprint
-    }:
-        return "samples"
-    return "contents" if all(part.contents for part in parts) else ""
-
-
-def _twins(sequences: list[list[int]]) -> tuple[int, int] | None:
-    pairs = combinations(range(len(sequences)), 2)
-    return next(((a, b) for a, b in pairs if sequences[a] == sequences[b] and len(set(sequences[a])) > 1), None)
-
-
-def _slices_its_batches(trial: Trial, parts: list[Epoch]) -> bool:
+def _slices_its_batches(trial: Trial, shards: _Shards) -> bool:
     """Say whether each rank takes only its share of a batch that all of them load."""
-    firsts, alone = trial.at(0), _alone(trial, parts[0])
-    rows = sum(step.samples / max(1, step.micro) for step in firsts)
+    firsts, alone = trial.at(0), shards.alone
+    used = sum(step.samples / max(1, step.micro) for step in firsts)
     rows_per_sample = 1.0  # not so where a batch is split into passes, or joined with a second view of itself
     if alone and alone.largest_batch and (own := trial.alone.steps[:1]) and own[0].samples:
         rows_per_sample = own[0].samples / max(1, own[0].micro) / alone.largest_batch
-    whole = math.isclose(rows, rows_per_sample * parts[0].largest_batch)
-    return whole and _twins([step.rows for step in firsts]) is None
+    whole = math.isclose(used, rows_per_sample * shards.parts[0].largest_batch)
+    return whole and rows.twins([step.rows for step in firsts]) is None
 
 
-def _sliced_again(trial: Trial, parts: list[Epoch]) -> Iterator[Finding]:
+def _sliced_again(shards: _Shards) -> Iterator[Finding]:
     """The ranks slice their batches, which is right only if each of them loads one device's whole epoch."""
-    alone = _alone(trial, parts[0]) or Epoch(site="")
-    size, loaded = len(alone.samples), max(len(part.samples) for part in parts)
-    if all(part.complete for part in parts) and 0 < loaded * trial.devices < size + trial.devices and loaded < size:
-        yield Finding(
-            "fail",
-            "samples-dropped",
-            "samples that one device trains on reach no rank",
-            place(f"epoch {parts[0].number}", parts[0].site),
-            f"about {loaded} of {size} samples reach the model",
-            "each once, but for a last short batch",
-            "the data is sharded twice: each rank loads a shard, and then takes a slice of each batch",
-        )
+    parts, size = shards.parts, shards.alone.samples.count if shards.alone else 0
+    loaded, devices = max(part.samples.count for part in parts), len(parts)
+    if not all(epoch.complete for epoch in shards.everyone):
+        return
+    if 0 < loaded * devices < size + devices and loaded < size:
+        seen, owed = f"about {loaded} of {size} samples reach the model", "each once, but for a last short batch"
+        pattern = "the data is sharded twice: each rank loads a shard, and then takes a slice of each batch"
+        yield Finding("fail", "samples-dropped", _DROPPED, shards.where, seen, owed, pattern)
+    elif shards.by_index and loaded == size == shards.expected and len({part.samples.sequence for part in parts}) > 1:
+        pattern = "each rank takes a slice of batches that it shuffles in its own way: shuffle with one seed"
+        yield Finding("fail", "samples-repeated", _REPEATED, shards.where, pattern=pattern)
 
 
-def _judge_epoch(trial: Trial, parts: list[Epoch], field: str) -> Finding | None:
-    first, devices = parts[0], trial.devices
-    where = place(f"epoch {first.number}", first.site)
-    served = Counter(sample for part in parts for sample in getattr(part, field))
-    alone = _alone(trial, first) or Epoch(site="")
-    if len(set(alone.samples)) < len(alone.samples):
-        return None  # drawn with replacement, so repeats and gaps are due
-    due = Counter(getattr(alone, field))
-    # Where one device serves equal samples, they are in the data.
-    repeated = sum(max(0, times - max(1, due[sample])) for sample, times in served.items())
-    if due and max(due.values()) > 1 and not served.keys() <= due.keys():
-        return None  # equal samples are common, and each rank has data of its own
-    distinct = served.total() - repeated
-    size = max(distinct, due.total(), len(alone.samples))
-    dropped, batch = size - distinct, devices * max(part.largest_batch for part in parts)
-    seen = f"{served.total()} samples served: {repeated} repeats, and {dropped} of {size} never served"
-    padded = not dropped and served.total() <= -(-size // batch) * batch and repeated < size
-    mostly_dropped = dropped >= max(batch, 4 * repeated)  # short shards are padded too
-    if repeated >= devices and not (padded or mostly_dropped):
+def _miscount(shards: _Shards, repeated: int, level: int = 0) -> Finding | None:
+    """Judge an epoch by its length and by the repeats that were seen, which are one in 2**level of all."""
+    devices, batch, total = len(shards.parts), shards.batch, shards.total
+    distinct = total - repeated
+    size = max(distinct, shards.expected)
+    dropped = size - distinct
+    seen = f"{total} samples served: {repeated} repeats, and {dropped} of {size} never served"
+    if level:
+        seen = f"{total} samples served, of {shards.expected}: about {repeated << level} repeats"
+    padded = not dropped and total <= -(-size // batch) * batch and repeated < size
+    mostly_dropped = dropped >= max(batch, 4 * repeated << level)  # short shards are padded too
+    # The first pass of an endless sampler may run a batch into its second.
+    if repeated >= (batch if shards.parts[0].endless else devices) and not (padded or mostly_dropped):
         pattern = f"every rank goes through the whole dataset: {_SAME}"
-        if any(len(getattr(part, field)) < size - batch for part in parts) or dropped >= devices:
+        if any(part.size < (shards.expected or size) - batch for part in shards.parts) or dropped >= devices:
             pattern = "the shards overlap: all ranks must shuffle and split with one seed, then take different parts"
-        message = "samples are served to more than one rank in an epoch"
-        return Finding("fail", "samples-repeated", message, where, seen, "each once, but for padding", pattern)
+        found = Finding(
+            "fail", "samples-repeated", _REPEATED, shards.where, seen, "each once, but for padding", pattern
+        )
+        # Endless samplers that are seeded by rank still serve all samples equally often.
+        return replace(found, verdict="warn") if shards.parts[0].endless else found
     if dropped >= batch or (dropped >= devices and dropped >= distinct):
         twice = abs(distinct * devices - size) <= batch * devices
         pattern = "the data is sharded twice" if twice else "the shards do not cover the data"
-        message, owed = "samples that one device trains on reach no rank", "each once, but for a last short batch"
-        return Finding("fail", "samples-dropped", message, where, seen, owed, pattern)
+        owed = "each once, but for a last short batch"
+        return Finding("fail", "samples-dropped", _DROPPED, shards.where, seen, owed, pattern)
     return None
 
 
-def _streamed_whole(trial: Trial, parts: list[Epoch]) -> Iterator[Finding]:
+def _compared(shards: _Shards, level: int) -> Iterator[Outcome]:
+    against = "one device's epoch" if shards.alone else "each other"
+    yield Pass(
+        {"epochs": 1, "samples": shards.total >> level}, summary=f"the ranks' shards were compared with {against}"
+    )
+    if level:
+        yield Note(f"An epoch has too many samples to keep, so one in {1 << level} was compared, on all ranks alike.")
+    if not shards.alone:
+        yield Note("One device showed no whole epoch, so dropped samples would not be seen.")
+
+
+def _by_indices(shards: _Shards) -> Iterator[Outcome]:
+    listed = [part.samples for part in shards.parts]
+    level = tallies.coarsest(*listed)
+    if found := _miscount(shards, tallies.repeats(listed), level):
+        yield found
+    yield from _compared(shards, level)
+
+
+def _by_contents(shards: _Shards) -> Iterator[Outcome]:
+    read, alone = [part.contents for part in shards.parts], shards.alone.contents if shards.alone else Tally()
+    level = tallies.coarsest(*read, alone)
+    served = {key for tally in read for key in tallies.kept(tally, level)}
+    if len(served) < 2:
+        yield from _by_counts(shards, "all samples look alike")
+        return
+    if tallies.repeats([alone]) and not served <= alone.kept.keys():
+        reason = "each rank has data of its own, in which equal samples are as common as in one device's"
+        yield _overlap_in_part(shards)[0] or _miscount(shards, 0) or skipped(reason)
+        return
+    if found := _miscount(shards, tallies.repeats(read, in_the_data=alone), level):
+        yield found
+    elif shards.parts[0].streams and all(tally.count == alone.count for tally in read):
+        yield _streamed_whole(shards)
+    yield from _compared(shards, level)
+
+
+def _streamed_whole(shards: _Shards) -> Outcome:
     """Ranks that each stream as much as one device have data of their own, or hide their repeats by augmentation."""
-    first, alone = parts[0], _alone(trial, parts[0])
-    if first.order or not alone or any(len(part.contents) != len(alone.contents) for part in parts):
-        return
-    if set.intersection(*(set(part.fields) for part in parts)):
-        yield Finding(
-            "warn",
-            "samples-repeated",
-            "every rank seems to stream the whole dataset, and to augment it in its own way",
-            place(f"epoch {first.number}", first.site),
-            f"{len(alone.contents)} samples on each rank, with one field, such as the labels, in the same order",
-            f"{len(alone.contents)} over all ranks, as on one device",
-            "each rank needs a part of the stream of its own",
-        )
+    if not set.intersection(*(set(part.fields) for part in shards.parts)):
+        return Note("Each rank streams as many samples as one device. Repeats that it augments would not be seen.")
+    return Finding(
+        "warn",
+        "samples-repeated",
+        "every rank seems to stream the whole dataset, and to augment it in its own way",
+        shards.where,
+        f"{shards.expected} samples on each rank, with one field, such as the labels, in the same order",
+        f"{shards.expected} over all ranks, as on one device",
+        "each rank needs a part of the stream of its own",
+    )
+
+
+def _by_counts(shards: _Shards, reason: str) -> Iterator[Outcome]:
+    """Where the samples cannot be told apart, their number still shows a shard that is lost or served twice."""
+    if found := _miscount(shards, 0):
+        yield found
+    elif shards.total < shards.expected + shards.batch:
+        summary = "the ranks' shards add up to as many samples as one device's epoch"
+        yield Pass({"epoch lengths": len(shards.everyone)}, summary=summary)
+        yield Note(f"The shards were compared by their lengths only, since {reason}.")
     else:
-        note = "Each rank streams as many samples as one device. Repeats that it augments would not be seen."
-        yield passed("the ranks' streams differ in content", note=note)
+        counts = f"the ranks serve {shards.total} samples where one device serves {shards.expected}"
+        yield unjudged("samples", f"{counts}, and repeats cannot be told from data of their own, since {reason}")
 
 
-def _judge_rows(trial: Trial) -> Iterator[Finding]:
-    """Judge by what reached the model, where no loader shows whole epochs."""
-    steps = [[step.rows for step in trial.at(index)] for index in range(trial.in_step)]
-    steps = [rows for rows in steps if all(len(set(own)) > 1 for own in rows)] or [
-        [[row for step in rank.steps[: trial.in_step] for row in step.rows] for rank in trial.ranks]
-    ]
-    if not all(len(set(own)) > 1 for own in steps[0]):
-        yield skipped("no DataLoader feeds the training, and the model's inputs do not tell samples apart")
+def _overlap_in_part(shards: _Shards) -> tuple[Finding | None, float]:
+    """Look for repeats among the samples that were read. Return too how many equal pairs would have been let pass."""
+    read = [part.contents for part in shards.parts]
+    pairs, explained = tallies.shared_pairs(read, shards.alone.contents if shards.alone else read[0])
+    explained += shards.batch  # padding
+    if pairs <= explained:
+        return None, explained
+    seen = f"{pairs} pairs of equal samples on two ranks, among {sum(tally.count for tally in read)} that were read"
+    return Finding("fail", "samples-repeated", _REPEATED, shards.where, seen, "each once", _SAME), explained
+
+
+def _by_a_draw(shards: _Shards) -> Iterator[Outcome]:
+    """Each process read a random part of its epoch, so a repeat is seen if both of its copies were drawn."""
+    found, explained = _overlap_in_part(shards)
+    if found := found or _miscount(shards, 0):
+        yield found
         return
-    where = place("step 1", trial.ranks[0].steps[0].sites.get("backward", ""))
-    overlaps = {sum(len(set(own)) for own in rows) - len({row for own in rows for row in own}) for rows in steps}
-    distinct = all(len(set(own)) == len(own) for rows in steps for own in rows)
-    twins = [_twins([sorted(own) for own in rows]) for rows in steps]
-    if all(twins) and (pair := twins[0]):
-        message = f"ranks {pair[0]} and {pair[1]} feed the model the same samples at every step"
-        yield Finding("fail", "samples-repeated", message, where, pattern="give each rank its own slice or seed")
-    elif len(steps) >= _FEWEST_STEPS and len(overlaps) == 1 and distinct and (count := overlaps.pop()):
-        message = f"at every step, {count} samples go to more than one rank"
-        yield Finding("fail", "samples-repeated", message, where, pattern="the ranks' slices overlap")
-    note = "No loader showed a whole epoch, so dropped samples would not be seen, nor repeats that each rank augments."
-    yield passed(f"the ranks fed the model different samples in {trial.in_step} steps", note=note)
+    read = sum(part.contents.count for part in shards.parts)
+    level = tallies.coarsest(*(epoch.contents for epoch in shards.everyone))
+    chance = min(part.contents.count / max(1, part.size) for part in shards.parts) ** 2 / (1 << level)
+    unseen = 2 * explained / chance / shards.total if chance else math.inf  # twice, to be sure of seeing it
+    own_data = all(part.size >= shards.expected for part in shards.parts)
+    if unseen > _LARGEST_UNSEEN_OVERLAP or not (own_data or shards.total < shards.expected + shards.batch):
+        problem = f"the ranks hold different datasets, and only {read} of their {shards.total} samples could be read"
+        yield unjudged("samples", f"{problem}. Raise --deadline, or check with less data")
+        return
+    summary = f"the ranks' shards were compared by their lengths, and by a random {read} of {shards.total} samples"
+    yield Pass({"samples": read >> level}, summary=summary)
+    yield Note(f"Shards that overlap in less than {unseen:.2%} of an epoch would not be seen.")
 
 
-def judge_coverage(trial: Trial) -> Iterator[Finding]:
+def _unfinished_stream(trial: Trial, shards: _Shards) -> Iterator[Outcome]:
+    if found := _overlap_in_part(shards)[0]:
+        yield found
+        return
+    read = min(part.contents.count for part in shards.parts)
+    ends = any(epoch.complete for epoch in shards.everyone)
+    declared = all(epoch.declared_length > epoch.contents.count for epoch in shards.everyone)
+    if (ends or declared) and not trial.patient:
+        raise NeedsPatience
+    surplus = sum(part.declared_length for part in shards.parts) - (shards.alone.declared_length if shards.alone else 0)
+    if ends or (declared and abs(surplus) >= shards.batch):
+        problem = f"the stream at {shards.parts[0].site} is too long to read to its end ({read} samples were read)"
+        yield unjudged("samples", f"{problem}. Raise --deadline, or check with less data")
+    else:
+        problem = "the stream showed no end, so there is no epoch to compare"
+        yield skipped(f"{problem}; the ranks' first {read} samples overlap no more than one device's do")
+
+
+def _by_reading(trial: Trial, shards: _Shards) -> Iterator[Outcome]:
+    first = shards.parts[0]
+    if all(epoch.complete and epoch.contents.count == epoch.size for epoch in shards.everyone):
+        yield from _by_contents(shards)
+    elif first.number > 1 or first.endless:
+        return
+    elif first.streams:
+        yield from _unfinished_stream(trial, shards)
+    elif unread := next((epoch.unread for epoch in shards.everyone if epoch.unread), ""):
+        yield unjudged("samples", f"a sample of the dataset at {first.site} could not be read ({unread})")
+    elif not all(epoch.readable for epoch in shards.everyone):
+        yield from _by_counts(shards, "the ranks hold different datasets whose samples differ at each reading")
+    elif trial.patient:
+        yield from _by_a_draw(shards)
+    else:
+        raise NeedsPatience
+
+
+def _judge_epoch(trial: Trial, shards: _Shards) -> Iterator[Outcome]:
+    """Yield nothing where the loader cannot show which samples the ranks have."""
+    first, everyone = shards.parts[0], shards.everyone
+    if _slices_its_batches(trial, shards):
+        yield from _sliced_again(shards)
+    elif pair := rows.twins([part.samples.head if shards.by_index else part.served for part in shards.parts]):
+        message = f"ranks {pair[0]} and {pair[1]} are served the same samples in the same order"
+        yield Finding("fail", "samples-repeated", message, shards.where, pattern=_SAME)
+        return
+    if problem := next((epoch.problem for epoch in everyone if epoch.problem), ""):
+        yield unjudged("samples", f"the epoch at {first.site} could not be listed ({problem})")
+    elif not first.streams and not all(epoch.complete or epoch.endless for epoch in everyone):
+        problem = f"the sampler at {first.site} did not end in time ({first.order.count} indices were listed)"
+        yield unjudged("samples", f"{problem}. Raise --deadline")
+    elif _slices_its_batches(trial, shards) or len({epoch.endless for epoch in everyone}) > 1:
+        return
+    elif shards.with_replacement:
+        yield skipped("one device draws with replacement, so repeats and gaps are expected; the ranks' draws differ")
+    elif shards.by_index:
+        yield from _by_indices(shards)
+    elif first.streams or all(epoch.fingerprint for epoch in everyone):
+        yield from _by_reading(trial, shards)
+
+
+def judge_coverage(trial: Trial) -> Iterator[Outcome]:
+    """Raises `NeedsPatience` where too few samples were read to tell."""
     if not trial.in_step:
         yield skipped("the ranks took no step together")
         return
-    judged = 0
-    for parts in _epochs(trial):
-        if _slices_its_batches(trial, parts):
-            yield from _sliced_again(trial, parts)
-            continue
-        field = _identities(trial, parts)
-        if pair := _twins([getattr(part, field or "served") for part in parts]):
-            message = f"ranks {pair[0]} and {pair[1]} are served the same samples in the same order"
-            where = place(f"epoch {parts[0].number}", parts[0].site)
-            yield Finding("fail", "samples-repeated", message, where, pattern=_SAME)
-        elif field and (finding := _judge_epoch(trial, parts, field)):
-            yield finding
-        elif field:
-            yield from _streamed_whole(trial, parts)
-        judged += bool(field)
-    if judged and any(epoch.complete for epoch in trial.alone.epochs):
-        yield passed(f"the ranks' shards were compared with one device's epoch; epochs listed: {judged}")
-    elif judged:
-        note = "One device showed no whole epoch, so dropped samples would not be seen."
-        yield passed(f"the ranks' shards were compared with each other; epochs listed: {judged}", note=note)
-    else:
-        yield from _judge_rows(trial)
-
-
-def _looks_shuffled(order: list[int]) -> bool:
-    descents = sum(later < earlier for earlier, later in pairwise(order))
-    return len(order) >= _FEWEST_TO_SHUFFLE and 0.25 < descents / len(order) < 0.75
-
-
-def judge_order(trial: Trial) -> Iterator[Finding]:
-    epochs = [parts for parts in _epochs(trial) if all(part.order for part in parts)]
-    by_key = {parts[0].key: parts for parts in epochs}
-    pairs = [(by_key[key], parts) for parts in epochs if (key := (parts[0].dataset, parts[0].number - 1)) in by_key]
-    for earlier, later in pairs:
-        first = later[0]
-        repeats = all(one.order == other.order for one, other in zip(earlier, later, strict=True))
-        enough = sum(len(part.order) - 1 for part in later) >= _FEWEST_TO_SHUFFLE
-        if repeats and enough and (first.shuffles or _looks_shuffled(first.order)):
-            yield Finding(
-                "fail" if first.shuffles or first.has_set_epoch else "warn",
-                "same-order",
-                f"epoch {first.number} repeats the shuffled order of the one before",
-                place(f"epoch {first.number}", first.site),
-                f"{some(first.order, 6)} on rank 0, both times",
-                "another order",
-                "call sampler.set_epoch(epoch) before each epoch" if first.has_set_epoch else "its seed never changes",
-            )
-    if pairs:
-        yield passed(f"no shuffled order repeats in {len(pairs) + 1} epochs")
-    elif epochs and not any(parts[0].shuffles or _looks_shuffled(parts[0].order) for parts in epochs):
-        yield passed("the data is not shuffled")
-    else:
-        yield skipped("no second epoch was reached" if epochs else "no sampler was seen to feed every rank")
+    outcomes: list[Outcome] = []
+    for parts in trial.epochs:
+        alone = next((own for own in trial.alone.epochs if own.dataset == parts[0].dataset), None)
+        outcomes += _judge_epoch(trial, _Shards(parts, alone))
+    yield from outcomes or rows.judge(trial)

@@ -10,10 +10,11 @@ from typing import Literal
 
 import numpy as np
 
+from kvproof.model.passing import Pass
 from kvproof.script.judges.comparison import Comparison, Vector, divisor_tables, norm, step_of
-from kvproof.script.judges.finding import Finding, NeedsSolos, passed, place, skipped, some
+from kvproof.script.judges.finding import Finding, NeedsSolos, place, skipped, some, unjudged
 
-RANK_BY_RANK = passed("rank by rank")
+RANK_BY_RANK = Pass({"steps judged rank by rank": 1})
 _KINK = 0.05  # a rounding error that tips a ReLU or a maximum can move a gradient this far
 _NO_WEIGHT = 1e-3
 _LEAST_FREEDOM = 4  # numbers to spare, without which any gradient is some weighting of the pieces
@@ -243,12 +244,37 @@ def _ignores_its_counts(step: Comparison, pieces: Pieces) -> bool:
     return bool(unequal) and all(table.tolist() == [own.counted for own in step.ranks] for table in unequal)
 
 
-def _split_matters(step: Comparison, pieces: Pieces, *, usual: bool) -> Finding:
+def _counts_are_equal(step: Comparison) -> bool:
+    """Say whether every backward pass was seen to divide by a count, and each such count is the same on all ranks."""
+    shape = list(map(len, step.ranks[0].divisors))
+    if not shape or any(list(map(len, own.divisors)) != shape for own in step.ranks):
+        return False
+    for passes in zip(*(own.divisors for own in step.ranks), strict=True):
+        table = np.array(passes, dtype=np.float64)
+        counts = table[:, np.isclose(table, table.round(), rtol=1e-6, atol=0).all(axis=0)].round()
+        if not (counts > 1).any() or (counts != counts[0]).any():
+            return False
+    return True
+
+
+def _without_joined_replay(step: Comparison) -> Finding | Pass:
+    """The ranks' own replays show that the reduction is a plain mean. That is right only for equal counts."""
+    if _counts_are_equal(step):
+        return RANK_BY_RANK
+    if len({own.samples for own in step.ranks}) > 1:
+        return skipped("the ranks' batches are of unequal size, and could not be joined")
+    reason = (
+        "the reduction is a plain mean, but the ranks' batches could not be joined, so a mean of means is not ruled out"
+    )
+    return unjudged("gradients", reason)
+
+
+def _split_matters(step: Comparison, pieces: Pieces, *, usual: bool) -> Finding | Pass:
     """The ranks averaged their gradients rightly, yet one device gets another."""
     if not step.joint_is_faithful and _ignores_its_counts(step, pieces):
         return mean_of_means(step, usual=usual, due=weighted_by_counts(step, pieces))
     if step.joint is None or step.joint.micro != step.joint.micro_due:
-        return RANK_BY_RANK
+        return _without_joined_replay(step)
     if _clips_by_hand(pieces):
         pattern = "each rank rescales its own gradient before the reduction: clip once, after it"
         return finding(step, "fail", "partial-clipping", "a partial gradient is clipped", pattern, "manual reduction")
@@ -258,13 +284,15 @@ def _split_matters(step: Comparison, pieces: Pieces, *, usual: bool) -> Finding:
     weights = _weights(step, pieces, step.due)
     if (counts_differ or may_hide_counts) and weights is not None and _could_be_counts(step, pieces, weights):
         return mean_of_means(step, usual=usual)
-    if not step.joint_is_faithful or not (usual or step.error(step.seen, step.due) > _KINK):
+    if not step.joint_is_faithful:
+        return _without_joined_replay(step)
+    if not (usual or step.error(step.seen, step.due) > _KINK):
         return RANK_BY_RANK
     # The weights cannot be fitted where the loss has other terms too, or the model has few parameters.
     if counts_differ:
         return mean_of_means(step, usual=usual)
     if step.joint.forced:  # what differs may be data that could not be joined
-        return RANK_BY_RANK
+        return _without_joined_replay(step)
     message = "the loss is not a mean over samples, so it depends on how the batch is split; the reduction is right"
     pattern = "as with negatives or statistics taken from each rank's own batch"
     return finding(step, "warn", "batch-coupled-loss", message, pattern, "loss")
@@ -284,10 +312,11 @@ def _reweighted(step: Comparison, pieces: Pieces, weights: Vector, due: Vector) 
     )
 
 
-def explain(step: Comparison, *, usual: bool) -> Finding:
+def explain(step: Comparison, *, usual: bool) -> Finding | Pass:
     """Judge a step at which the joined replay disagrees or is missing. `usual` says that this is so at most steps."""
     if step.joint and step.joint.forced and step.ranks[0].shared_a_count and not step.joint.shared_a_count:
-        return skipped("the ranks sum a count of their samples, which one device does not take from the same data")
+        reason = "the ranks sum a count of their samples, which one device does not take from the same data"
+        return unjudged("gradients", reason)
     scaled = _factor(step, step.due) if step.joint else None
     outgrown = scaled is not None and scaled[0] <= 1 and _outgrew_its_divisor(step)
     scaled = None if outgrown else scaled
@@ -311,7 +340,9 @@ def explain(step: Comparison, *, usual: bool) -> Finding:
         if weights is not None and (faithful or weights.min() < 0.01 or abs(weights.mean() - 1) > 0.05):
             return _reweighted(step, pieces, weights, due)
     if not faithful or (step.joint and step.joint.forced and "gather" not in step.sites):
-        return skipped("one device could not repeat the ranks' forward pass")
+        too_large = any(own.overflowed for own in step.ranks)
+        reason = "a step's data is too large to record" if too_large else "one device could not repeat the forward pass"
+        return unjudged("gradients", reason)
     if not usual and step.error(step.seen, step.due) < _KINK:
         return skipped("a small difference at a few steps may be rounding that tipped a ReLU or a maximum")
     pattern = "all_gather passes no gradient back to the other ranks" if "gather" in step.sites else ""

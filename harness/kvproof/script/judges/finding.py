@@ -1,9 +1,10 @@
-"""What a judge says."""
+"""What a judge says: findings, a `Pass` for what it compared, and notes. Saying nothing is no pass."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from kvproof.model.passing import Pass
 from kvproof.model.record import Series
 
 # The causes of a `fail` or a `warn`, any of which can be listed as intended. docs/script.md explains each.
@@ -38,7 +39,7 @@ CAUSES = (
 
 @dataclass(frozen=True)
 class Finding:
-    verdict: Literal["pass", "fail", "warn", "skip", "error"]
+    verdict: Literal["fail", "warn", "skip", "error"]
     cause: str | None
     message: str
     where: str = ""
@@ -47,19 +48,40 @@ class Finding:
     pattern: str = ""
     series: Series | None = None
     output: str = ""
-    note: str = ""  # what the judge did not reach, for the end of the report
+    unjudged: bool = False  # it leaves open what the check should have settled
+    follows: bool = False  # it may be a consequence of the judge's earlier findings
 
 
-class NeedsSolos(Exception):
-    """The judge cannot tell without a replay of each rank's samples by themselves."""
+@dataclass(frozen=True)
+class Note:
+    """What a judge did not reach, for the end of the report."""
+
+    text: str
 
 
-def passed(message: str, *, note: str = "") -> Finding:
-    return Finding("pass", None, message, note=note)
+Outcome = Finding | Pass | Note
+
+
+class NeedsMore(Exception):
+    """The judge cannot tell unless the script runs again."""
+
+
+class NeedsSolos(NeedsMore):
+    """It needs a replay of each rank's samples by themselves."""
+
+
+class NeedsPatience(NeedsMore):
+    """It needs the samples of an epoch to be read at length."""
 
 
 def skipped(reason: str) -> Finding:
+    """The script has nothing for the check to judge, such as a second epoch. It may still exit with 0."""
     return Finding("skip", None, reason)
+
+
+def unjudged(what: str, reason: str, *, output: str = "") -> Finding:
+    """There is something to judge, and kvproof could not. That is an `error`, unless the run fails anyway."""
+    return Finding("error", f"{what}-not-judged", reason, output=output, unjudged=True)
 
 
 def place(*parts: str) -> str:

@@ -4,16 +4,15 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
+from kvproof.model.passing import Pass
 from kvproof.model.record import Series
-from kvproof.script.judges import explanation, replicas
-from kvproof.script.judges.comparison import Comparison, norm, step_of
-from kvproof.script.judges.finding import Finding, passed, place, skipped, some
+from kvproof.script.judges import explanation, overflow, replicas
+from kvproof.script.judges.comparison import Comparison, is_finite, norm, step_of
+from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, some, unjudged
 from kvproof.script.recording import Trial
 
 _WIDEST = 0.2  # a tolerance past this would hide real faults
-_AGREES = passed("joined")
+_AGREES = Pass({"steps": 1})
 
 
 def _unreduced(trial: Trial, found: replicas.Split) -> Finding:
@@ -60,20 +59,17 @@ def _agrees(step: Comparison) -> bool:
 def _first_stage(trial: Trial, index: int) -> Comparison:
     """Clipping hides a wrong size, so look before it wherever it sees the whole gradient."""
     clips = bool(trial.ranks[0].steps[index].before_clip) and not _clips_a_part(trial, index)
-    return Comparison(trial, index, before_clip=clips)
+    steps = filter(None, [*trial.at(index), step_of(trial.joint, index)])
+    return Comparison(trial, index, before_clip=clips and all(is_finite(s.before_clip) for s in steps))
 
 
-def _judge_step(step: Comparison, *, usual: bool) -> Finding:
+def _judge_step(step: Comparison, *, usual: bool) -> Finding | Pass:
     trial, index = step.trial, step.index
     partial = _clips_a_part(trial, index) if step.ranks[0].clip_is_finite else ""
     advice = f"{partial}: clip once, after the reduction of the last pass"
-    if not np.isfinite(step.seen).all():
-        # In 16 bits that is an overflow, on which a loss scaler skips the step.
-        if step.joint_is_faithful and not step.precision.endswith("16"):
-            message, pattern = "the gradient is not finite, and one device's is", "a rank may divide by a count of 0"
-            return explanation.finding(step, "fail", "gradient-differs", message, pattern, "loss")
-        return skipped("the gradient is not finite")
-    if not norm(step.seen) + norm(step.due):
+    if found := overflow.judge_step(step):
+        return found
+    if step.joint and not norm(step.seen) + norm(step.due):
         return skipped("the gradient is zero")
     if not _agrees(step):
         if partial and step.joint_is_faithful:
@@ -114,7 +110,7 @@ def _faults(findings: list[Finding]) -> list[Finding]:
     """A loss that couples the batch can look like a mean of means at a few steps, by chance."""
     steps = Counter(found.cause for found in findings)
     chance = "mean-of-means" if steps["batch-coupled-loss"] > steps["mean-of-means"] else None
-    return [found for found in findings if found.cause not in (None, chance)]
+    return [found for found in findings if found.verdict in ("fail", "warn") and found.cause != chance]
 
 
 def _why_no_replay(trial: Trial) -> str:
@@ -127,40 +123,51 @@ def _why_no_replay(trial: Trial) -> str:
 
 def _unjudged(trial: Trial, reason: str) -> Finding:
     lone = trial.joint if trial.alone.steps else trial.alone
-    return replace(skipped(reason), output=lone.output if _why_no_replay(trial) else "")
+    message = f"the gradients were not compared with one device's: {reason}"
+    return unjudged("gradients", message, output=lone.output if _why_no_replay(trial) else "")
 
 
-def _summary(trial: Trial, steps: list[Comparison], findings: list[Finding]) -> Finding:
-    joined = [step for step, found in zip(steps, findings, strict=True) if found is _AGREES]
-    by_rank = sum(found is explanation.RANK_BY_RANK for found in findings)
-    reasons = Counter(found.message for found in findings if found.verdict == "skip")
-    reason = _why_no_replay(trial) or some(reasons, 2)
-    notes = [f"The gradients of {reasons.total()} of {len(steps)} steps were not judged: {reason}."] * bool(reasons)
-    parts = []
+def _evidence(steps: list[Comparison], outcomes: list[Finding | Pass]) -> Iterator[Outcome]:
+    joined = [step for step, found in zip(steps, outcomes, strict=True) if found is _AGREES]
     if joined:
         worst = max(joined, key=lambda step: step.error(step.seen, step.due))
-        parts.append(
+        summary = (
             f"{len(joined)} steps match one device: worst relative error {worst.error(worst.seen, worst.due):.2g}, "
             f"tolerance {worst.tolerance:.2g} ({worst.precision}, measured spread {worst.spread:.2g})"
         )
-    if by_rank:
-        parts.append(f"{by_rank} steps match the mean of each rank's samples replayed alone")
-        notes.append(f"{by_rank} steps were judged rank by rank, where a mean of means would not be seen.")
+        yield Pass({"steps": len(joined)}, summary=summary)
+    if by_rank := sum(found is explanation.RANK_BY_RANK for found in outcomes):
+        summary = f"{by_rank} steps match the mean of each rank's samples replayed alone"
+        yield Pass({"steps judged rank by rank": by_rank}, summary=summary)
+        yield Note(f"{by_rank} steps were judged rank by rank, where a loss that couples the batch would not be seen.")
+
+
+def _gaps(trial: Trial, steps: list[Comparison], outcomes: list[Finding | Pass]) -> Iterator[Outcome]:
+    """A step with nothing to compare, such as a skipped update, is harmless while most are judged. No other is."""
+    missed = [
+        (step, found)
+        for step, found in zip(steps, outcomes, strict=True)
+        if isinstance(found, Finding) and found.verdict in ("skip", "error")
+    ]
     stepped = Counter(step.ranks[0].optimizer for step in steps)
-    missed = Counter(s.ranks[0].optimizer for s, found in zip(steps, findings, strict=True) if found.verdict == "skip")
-    if not parts or any(2 * missed[optimizer] > count for optimizer, count in stepped.items()):
-        which = f"at {missed.total()} of {len(steps)} steps, " * bool(parts)
-        return _unjudged(trial, which + (reason or "no step could be compared"))
-    return passed("; ".join(parts), note=" ".join(notes))
+    by_optimizer = Counter(step.ranks[0].optimizer for step, _ in missed)
+    reasons = [found.message for _, found in sorted(missed, key=lambda each: not each[1].unjudged)]
+    reason = _why_no_replay(trial) or some(dict.fromkeys(reasons), 2)
+    if any(found.unjudged for _, found in missed) or any(2 * by_optimizer[each] > stepped[each] for each in stepped):
+        yield _unjudged(trial, f"at {len(missed)} of {len(steps)} steps (from step {missed[0][0].index + 1}), {reason}")
+    elif missed:
+        yield Note(f"The gradients of {len(missed)} of {len(steps)} steps were not judged: {reason}.")
+    if len(steps) < trial.in_step:
+        yield _unjudged(trial, f"from step {len(steps) + 1}, the ranks' weights or gradients differ")
 
 
-def judge(trial: Trial) -> Iterator[Finding]:
+def judge(trial: Trial) -> Iterator[Outcome]:
     """Raises `NeedsSolos` where the trial has too little to tell."""
     weights, state = replicas.first_split(trial, "weights"), replicas.first_split(trial, "state")
     equal = weights.index if weights else trial.together
     count = min(equal, trial.in_step)
     if not count:
-        yield skipped("the replicas start apart" if weights else "the ranks took no step together")
+        yield _unjudged(trial, "the replicas start apart" if weights else "the ranks took no step together")
         return
     # An optimizer may reduce the gradients inside its step. Then the replicas stay together, and the mean is judged.
     parted = replicas.first_split(trial, "gradient")
@@ -172,11 +179,12 @@ def judge(trial: Trial) -> Iterator[Finding]:
         return
     steps = [_first_stage(trial, index) for index in range(count)]
     usual = 2 * sum(not _agrees(step) for step in steps) > len(steps)
-    findings = [_judge_step(step, usual=usual) for step in steps]
+    outcomes = [_judge_step(step, usual=usual) for step in steps]
     shown = [step for step in steps if step.joint]
     norms = [norm(step.seen) for step in shown], [norm(step.due) for step in shown]
     series = Series("gradient norm", [step.index + 1 for step in shown], [*norms[0]], [*norms[1]])
-    faults = _faults(findings)
+    faults = _faults([found for found in outcomes if isinstance(found, Finding)])
     for found in faults or _hidden_mean_of_means(steps):
         yield replace(found, series=series if len(shown) > 1 else None)
-    yield _summary(trial, steps, findings)
+    yield from _gaps(trial, steps, outcomes)
+    yield from _evidence(steps, outcomes)

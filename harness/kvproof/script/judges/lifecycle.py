@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from kvproof.script.judges.finding import Finding, passed, place, skipped
+from kvproof.model.passing import Pass
+from kvproof.script.judges.finding import Finding, Outcome, place, unjudged
 from kvproof.script.recording import Event, Trial
 
 _LEAK = 3  # groups of the same ranks, made by one line at different steps
@@ -12,7 +13,7 @@ def _where(event: Event) -> str:
     return place(f"after step {event.step}" if event.step else "before the first step", event.site)
 
 
-def judge(trial: Trial) -> Iterator[Finding]:
+def judge(trial: Trial) -> Iterator[Outcome]:
     for rank in trial.ranks:
         inits = rank.happened("init")
         for event in rank.happened("init-again"):
@@ -36,6 +37,6 @@ def judge(trial: Trial) -> Iterator[Finding]:
             message = "new_group is called again and again for the same ranks, and each call opens more sockets"
             yield Finding("fail", "repeated-init", message, _where(events[1]), f"{len(events)} groups", "1")
     if all(rank.happened("init") for rank in trial.ranks):
-        yield passed("each rank joined one process group")
+        yield Pass({"ranks": trial.devices}, summary="each rank joined one process group")
     else:
-        yield skipped("no process group was set up")
+        yield unjudged("groups", "some ranks joined no process group")

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kvproof.script.judges.finding import Finding, passed, place, skipped, some
+from kvproof.model.passing import Pass
+from kvproof.script.judges.finding import Finding, Outcome, place, skipped, some, unjudged
 from kvproof.script.recording import Sketches, Trial
 
 # Replicas of DDP agree bit for bit. This leaves room for a reduction by hand that adds in another order on each rank.
@@ -45,6 +46,12 @@ def split(index: int, tensors: list[Sketches]) -> Split | None:
     return None
 
 
+def compared(tensors: list[Sketches]) -> list[str]:
+    """Name the tensors of which `split` can tell: those that rank 0 shares with another, and that hold no NaN."""
+    shared = (name for name in tensors[0] if any(name in own for own in tensors[1:]))
+    return [name for name in shared if np.isfinite(np.frombuffer(tensors[0][name])).all()]
+
+
 def first_split(trial: Trial, part: str) -> Split | None:
     splits = (split(index, [getattr(step, part) for step in trial.at(index)]) for index in range(trial.together))
     return next(filter(None, splits), None)
@@ -62,7 +69,7 @@ def _apart_at_start(trial: Trial) -> Split | None:
     return found if found and found.index in firsts else None
 
 
-def judge_start(trial: Trial) -> Iterator[Finding]:
+def judge_start(trial: Trial) -> Iterator[Outcome]:
     if not trial.in_step:
         yield skipped("the ranks took no step together")
         return
@@ -75,7 +82,8 @@ def judge_start(trial: Trial) -> Iterator[Finding]:
     if found := first_split(trial, "buffers"):
         message, where = "the replicas hold different buffers", place("at the first step", found.names[0])
         yield Finding("warn", "start-apart", message, where, found.seen)
-    yield passed(f"{len(trial.ranks[0].steps[0].weights)} tensors are equal on all ranks")
+    count = len(compared([step.weights for step in trial.at(0)]))
+    yield Pass({"weights": count}, summary=f"{count} tensors are equal on all ranks")
 
 
 def _rates(trial: Trial) -> Iterator[tuple[int, Finding]]:
@@ -102,8 +110,8 @@ def _rates(trial: Trial) -> Iterator[tuple[int, Finding]]:
             yield index, Finding("warn", "learning-rate-drift", message, where, pattern=pattern)
 
 
-def judge_drift(trial: Trial) -> Iterator[Finding]:
-    """Whatever parts first is named, since the rest follows from it."""
+def judge_drift(trial: Trial) -> Iterator[Outcome]:
+    """The first thing to differ between the ranks is named, since the rest follows from it."""
     if trial.together < 2:
         yield skipped("the ranks took fewer than two steps together")
         return
@@ -111,7 +119,7 @@ def judge_drift(trial: Trial) -> Iterator[Finding]:
     weights, state = first_split(trial, "weights"), first_split(trial, "state")
     if apart := _apart_at_start(trial):
         yield from (finding for _, finding in found)
-        yield skipped(f"the replicas start apart in {apart.names[0]}")
+        yield unjudged("drift", f"the replicas start apart in {apart.names[0]}")
         return
     gradient = first_split(trial, "gradient")
     for parted, cause, what in ((weights, "weights-drift", "weights"), (state, "state-drift", "optimizer states")):
@@ -125,8 +133,24 @@ def judge_drift(trial: Trial) -> Iterator[Finding]:
             found.append((parted.index, finding))
     # Weights that part before a step were parted by the one before it, and its learning rate comes earlier still.
     failures = sorted((each for each in found if each[1].verdict == "fail"), key=lambda each: each[0])
-    yield from (finding for _, finding in failures[:1] or found)
-    yield passed(f"weights, optimizer state and learning rate agree on all ranks before each of {trial.in_step} steps")
+    yield from (replace(finding, follows=True) for _, finding in failures)
+    yield from (replace(finding, follows=True) for _, finding in found if finding.verdict != "fail")
+    yield from _agreement(trial)
+
+
+def _agreement(trial: Trial) -> Iterator[Outcome]:
+    counts = {"weights": 0, "optimizer states": 0, "learning rates": 0}
+    for index in range(1, trial.together):
+        steps = trial.at(index)
+        names = compared([step.weights for step in steps])
+        if lost := [name for name in steps[0].gradient if name not in names and name in steps[0].weights]:
+            problem = "is not finite" if lost[0] in steps[1].weights else "is held by rank 0 alone"
+            yield unjudged("drift", f"before {_step(trial, index)}, {lost[0]} {problem}, so it cannot be compared")
+        counts["weights"] += len(names)
+        counts["optimizer states"] += len(compared([step.state for step in steps]))
+        counts["learning rates"] += sum(rate is not None for rate in steps[0].rates)
+    kinds = ", ".join(kind for kind, count in counts.items() if count)
+    yield Pass(counts, ("weights",), f"{kinds} agree on all ranks before each of {trial.in_step} steps")
 
 
 def why_gradients_part(trial: Trial, index: int) -> str:

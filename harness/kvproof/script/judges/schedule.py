@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
+from kvproof.model.passing import Pass
 from kvproof.model.record import Series
-from kvproof.script.judges.finding import Finding, passed, place, skipped
+from kvproof.script.judges.finding import Finding, Outcome, place, skipped
 from kvproof.script.recording import Step, Trace, Trial
 
 _SLACK = 0.15  # of a position in the run: padding and whole batches change an epoch's length
@@ -130,7 +132,7 @@ def steps_wanted_alone(trial: Trial) -> int:
     return 0
 
 
-def _judge_curve(trial: Trial, optimizer: int, group: int) -> Finding:
+def _judge_curve(trial: Trial, optimizer: int, group: int) -> Finding | Pass:
     seen, alone = _curve(trial.ranks[0], optimizer, group, trial.in_step), _curve(trial.alone, optimizer, group)
     joint, devices, rates = _curve(trial.joint, optimizer, group), trial.devices, seen.rates
     due = joint if len(joint.steps) >= min(len(rates), _FEWEST_POINTS) else alone
@@ -138,7 +140,10 @@ def _judge_curve(trial: Trial, optimizer: int, group: int) -> Finding:
         return skipped("the schedule follows a metric, so it has no pace of its own")
     if len(rates) < 2 or len(alone.steps) < 2:
         return skipped("there are fewer than two steps to compare")
+    if any(dict(enumerate(step.rates)).get(group) is None for step in seen.steps):
+        return skipped("the optimizer shows no finite learning rate")
     count = min(len(rates), len(due.rates))
+    agrees = partial(Pass, {"learning rates": count})
     first = next((index for index in range(count) if not _proportional(rates[: index + 1], due.rates)), 0)
     site = next((schedule.site for schedule in seen.steps[-1].schedules), "")
     series = Series("learning rate", list(range(1, count + 1)), [*rates[:count]], [*due.rates[:count]])
@@ -151,7 +156,9 @@ def _judge_curve(trial: Trial, optimizer: int, group: int) -> Finding:
         pattern = "its length fits the run on one device only: count the steps that one rank takes"
         return replace(wrong, where=site, seen=horizon[1], due=horizon[2], pattern=pattern)
     if _proportional(rates, due.rates) or _proportional(rates, alone.rates):
-        return passed("the rate follows one device's, step by step" if seen.moves else "the rate stays constant")
+        return agrees(
+            summary="the rate follows one device's, step by step" if seen.moves else "the rate stays constant"
+        )
     ratio, indices = _samples_ratio(trial), range(len(rates))
     runs_out = not any(rates[-2:]) and all(due.rates[count - 2 : count])
     by_samples = list(accumulate([0.0, *(ratio for _ in indices[1:])]))
@@ -160,9 +167,9 @@ def _judge_curve(trial: Trial, optimizer: int, group: int) -> Finding:
         and not (_counts_steps(trial, seen) or runs_out)
         and _follows(rates, alone.rates, by_samples, devices)
     ):
-        return passed("the rate follows one device's, sample by sample")
+        return agrees(summary="the rate follows one device's, sample by sample")
     if horizon:
-        return passed("the schedule spans the whole run, as it does on one device")
+        return agrees(summary="the schedule spans the whole run, as it does on one device")
     if due.ticks and seen.ticks != due.ticks:
         pattern = f"the scheduler advances {seen.ticks:.3g} times for each step, and {due.ticks:.3g} on one device"
         return replace(wrong, pattern=pattern)
@@ -172,11 +179,13 @@ def _judge_curve(trial: Trial, optimizer: int, group: int) -> Finding:
     if all(
         other <= own * (1 + 1e-9) <= other * devices * (1 + 2e-9) for own, other in zip(rates, due.rates, strict=False)
     ):
-        return passed(f"the rate stays between 1 and {devices} times one device's, as when it warms up to a scaled one")
+        return agrees(
+            summary=f"the rate stays between 1 and {devices} times one device's, as when it warms up to a scaled one"
+        )
     return replace(wrong, verdict="warn", message=f"the schedule has another shape on {devices} devices")
 
 
-def judge(trial: Trial) -> Iterator[Finding]:
+def judge(trial: Trial) -> Iterator[Outcome]:
     if not (trial.in_step and trial.alone.steps):
         yield skipped("the script took no step on one device" if trial.in_step else "the ranks took no step together")
         return

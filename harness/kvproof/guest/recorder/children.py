@@ -1,0 +1,54 @@
+"""Processes that the script forks. None speaks for its parent, but one that trains must not go unnoticed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from . import sites
+from .observer import Observer
+from .patching import wrap
+
+_PATIENCE_S = 10.0  # for a child that outlives the script to end, or to take a step
+_POLL_S = 0.05
+
+
+class Children:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._forked: list[int] = []
+        self._inherited: list[Any] = []  # in a child, the optimizers that the recorded process had
+        os.register_at_fork(after_in_child=self._inherit)
+        wrap(os, "fork", self._fork)
+        register_optimizer_step_pre_hook(self._before_step)
+
+    def _inherit(self) -> None:
+        self._inherited, self._forked = self._inherited or list(self._observer.models.optimizers), []
+
+    def _fork(self, original: Callable[[], int]) -> int:
+        child = original()
+        if child and sites.called_by_user():
+            self._forked.append(child)
+        return child
+
+    def _before_step(self, optimizer: Any, *_: Any) -> None:
+        if self._observer.channel.in_child:
+            shares = _parameters([optimizer]) & _parameters(self._inherited)
+            self._observer.channel.mark("child-trains" if shares else "child-trains-another", sites.site())
+
+    def wait(self) -> None:
+        """Give the children that the script left running a moment, since one may go on with the training."""
+        deadline = time.monotonic() + _PATIENCE_S
+        for child in self._forked:
+            with contextlib.suppress(ChildProcessError):  # the script has waited for it
+                while not os.waitpid(child, os.WNOHANG)[0] and time.monotonic() < deadline:
+                    time.sleep(_POLL_S)
+
+
+def _parameters(optimizers: list[Any]) -> set[int]:
+    return {id(tensor) for optimizer in optimizers for group in optimizer.param_groups for tensor in group["params"]}

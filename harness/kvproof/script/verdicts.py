@@ -1,0 +1,142 @@
+"""Turns what the judges say of a trial into one result for each check. This decides what may exit with 0."""
+
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace as replace_fields
+
+import numpy as np
+from msgspec.structs import replace
+
+from kvproof.model.passing import Pass, conclude
+from kvproof.model.record import WORST_FIRST, Result, Verdict
+from kvproof.script.judges import completion, data, gradient, lifecycle, order, replicas, schedule
+from kvproof.script.judges.finding import Finding, NeedsMore, Note, Outcome, skipped, some
+from kvproof.script.recording import Trial
+from kvproof.script.request import Request
+
+COMPLETION = "protocol.completion"
+JUDGES: dict[str, Callable[[Trial], Iterator[Outcome]]] = {
+    COMPLETION: completion.judge,
+    "init.once": lifecycle.judge,
+    "replicas.start": replicas.judge_start,
+    "replicas.drift": replicas.judge_drift,
+    "equivalence.gradient": gradient.judge,
+    "counts.schedule": schedule.judge,
+    "data.coverage": data.judge_coverage,
+    "data.order": order.judge,
+}
+
+
+def consult(check: str, trial: Trial) -> list[Outcome]:
+    """Raises `NeedsMore` as the judge does. A fault in one judge must not cost the others' findings."""
+    traces = (trial.alone, *trial.ranks, trial.joint)
+    if hooks := {gap.hook: None for trace in traces for gap in trace.gaps if check in (gap.checks or [COMPLETION])}:
+        message = f"kvproof cannot watch this release of the script's libraries, which lacks {some(hooks)}"
+        return [Finding("error", "missing-hook", message)]
+    try:
+        with np.errstate(all="ignore"):  # the judges test for values that are not finite
+            return list(JUDGES[check](trial))
+    except NeedsMore:
+        raise
+    except Exception as error:
+        return [Finding("error", "own-fault", f"kvproof's judge failed: {error!r}", output=traceback.format_exc())]
+
+
+def stops_the_rest(completed: list[Outcome]) -> bool:
+    """Say whether the first check found that there is no training to judge."""
+    return any(isinstance(each, Finding) and each.verdict == "error" and not each.unjudged for each in completed)
+
+
+def _evidence(outcomes: list[Outcome]) -> Pass:
+    passes = [each for each in outcomes if isinstance(each, Pass)]
+    compared: Counter[str] = Counter()
+    for each in passes:
+        compared.update(each.compared)
+    needed = tuple(dict.fromkeys(kind for each in passes for kind in each.needed))
+    return Pass(dict(compared), needed, "; ".join(dict.fromkeys(each.summary for each in passes if each.summary)))
+
+
+class Verdicts:
+    """The results of one trial, and the notes on all that a result has no room for."""
+
+    def __init__(self, outcomes: Mapping[str, list[Outcome]], trial: Trial, request: Request) -> None:
+        self._trial, self._request = trial, request
+        self.notes: list[str] = []
+        findings = {check: self._distinct(found) for check, found in outcomes.items()}
+        self.causes = {each.cause for found in outcomes.values() for each in found if isinstance(each, Finding)}
+        # A run that leaves a question open must not exit with 0. One that fails has its cause, and needs no second.
+        if any(self._verdict(finding) == "fail" for found in findings.values() for finding in found):
+            findings = {check: list(map(_excused, found)) for check, found in findings.items()}
+        absent = [skipped("the script did not train as one job")]
+        self.results = [self._result(check, findings.get(check, absent), outcomes.get(check)) for check in JUDGES]
+
+    def _verdict(self, finding: Finding) -> Verdict:
+        return "known" if finding.cause in self._request.intended else finding.verdict
+
+    def _distinct(self, outcomes: list[Outcome]) -> list[Finding]:
+        """Return the worst finding of each cause, leaving out what only follows from a failure."""
+        findings: list[Finding] = []
+        for each in outcomes:
+            if isinstance(each, Finding) and not (each.follows and "fail" in map(self._verdict, findings)):
+                findings.append(each)
+        by_cause: dict[str, Finding] = {}
+        for finding in sorted(findings, key=lambda each: WORST_FIRST.index(each.verdict)):
+            by_cause.setdefault(finding.cause or finding.message, finding)
+        return list(by_cause.values())
+
+    def _result(self, check: str, findings: list[Finding], outcomes: list[Outcome] | None) -> Result:
+        findings = sorted(findings, key=lambda finding: WORST_FIRST.index(self._verdict(finding)))
+        evidence = _evidence(outcomes or [])
+        # A pass on the rest cannot stand for a check that left a part open.
+        outweighs = not evidence.compared or any(each.verdict != "skip" or each.unjudged for each in findings)
+        if findings and outweighs:
+            result, others = self._found(check, findings[0]), findings[1:]
+        else:
+            result, others = conclude(self._blank(check), evidence, required=True), findings
+        if outcomes is None:
+            return result
+        if result.verdict == "skip":
+            self.notes.append(f"{check} was not judged: {result.message}.")
+        for other in others:
+            if other.verdict != "skip":
+                where = f" ({other.where})" if other.where else ""
+                self.notes.append(f"{check} also found {self._verdict(other)} {other.cause}: {other.message}{where}.")
+            elif result.verdict != "fail":
+                self.notes.append(f"A part of {check} was not judged: {other.message}.")
+        if result.verdict not in ("fail", "skip"):
+            self.notes += dict.fromkeys(each.text for each in outcomes if isinstance(each, Note))
+        return result
+
+    def _blank(self, check: str) -> Result:
+        request, trial = self._request, self._trial
+        return Result(
+            id=f"{request.name}/script/d{trial.devices}/w1/{check}",
+            target=request.name,
+            kvstore="script",
+            devices=trial.devices,
+            workers=1,
+            device_mode="gpu-shared" if any(step.on_gpu for step in trial.ranks[0].steps) else "simulated",
+            check=check,
+            verdict="error",
+            replay=request.command(trial.devices),
+        )
+
+    def _found(self, check: str, finding: Finding) -> Result:
+        return replace(
+            self._blank(check),
+            verdict=self._verdict(finding),
+            cause=finding.cause,
+            message=finding.message,
+            where=finding.where,
+            seen=finding.seen,
+            due=finding.due,
+            pattern=finding.pattern,
+            series=finding.series,
+            notice=self._request.intended.get(finding.cause or "", ""),
+            output=finding.output,
+        )
+
+
+def _excused(finding: Finding) -> Finding:
+    return replace_fields(finding, verdict="skip", cause=None) if finding.unjudged else finding

@@ -1,0 +1,64 @@
+"""Made-up recordings, and the results that kvproof gives them."""
+
+import msgspec
+import numpy as np
+
+from kvproof.guest.recorder import tally
+from kvproof.script.recording import Event, Step, Tally, Trace, Trial
+from kvproof.script.request import Request
+from kvproof.script.verdicts import JUDGES, Verdicts, consult
+
+STEPS = 6
+INIT = [Event(what="init", site="train.py:3")]
+
+
+def sketches(vector):
+    return {"weight": vector[:40].tobytes(), "bias": vector[40:].tobytes()}
+
+
+def trace(gradients, **fields):
+    return Trace(steps=[Step(gradient=sketches(each), **fields) for each in gradients], events=INIT)
+
+
+def trial_of(devices, on_ranks, on_one, *, solos=True, noise=1e-7, joint=None, **fields):
+    """`on_ranks` and `on_one` turn the ranks' own gradients, by rank then step, into the gradient of each run."""
+    rng = np.random.default_rng(devices)
+    own = rng.normal(size=(devices, STEPS, 48))
+    due = on_one(own)
+    return Trial(
+        steps=STEPS,
+        alone=trace(due),
+        ranks=[trace(on_ranks(own), **fields) for _ in range(devices)],
+        joint=trace(due, **{"micro_due": 1, **(joint or {})}),
+        nudged=trace(due + noise * rng.normal(size=due.shape)),
+        solos=[trace(each) for each in own] if solos else [],
+    )
+
+
+def mean(own):
+    return own.mean(axis=0)
+
+
+def tally_of(values, size=0):
+    """Count with the recorder's own tally, and read it as kvproof does."""
+    counted = tally.Tally(size)
+    counted.add(values)
+    return msgspec.json.decode(msgspec.json.encode(counted.report()), type=Tally)
+
+
+def verdicts_of(trial, *checks, intended=()):
+    request = Request(script="train", module=True, intended=dict.fromkeys(intended, "as in the paper"))
+    return Verdicts({check: consult(check, trial) for check in checks or JUDGES}, trial, request)
+
+
+def result(check, trial, **options):
+    return verdicts_of(trial, check, **options).results[list(JUDGES).index(check)]
+
+
+def verdict(check, trial, **options):
+    found = result(check, trial, **options)
+    return found.verdict, found.cause
+
+
+def notes(check, trial):
+    return " ".join(verdicts_of(trial, check).notes)
