@@ -53,7 +53,7 @@ def _cached(kind: str, recipe: object, fill: Callable[[Path], object]) -> Path:
     python, stamp = folder / "bin" / "python", folder / "kvproof-recipe.json"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with folder.with_suffix(".lock").open("w") as lock:
+        with folder.with_suffix(".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (stamp.exists() and python.exists()):
                 shutil.rmtree(folder, ignore_errors=True)

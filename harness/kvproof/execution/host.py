@@ -35,7 +35,8 @@ class Host:
         self._cleanup = contextlib.ExitStack()
         self.folder = self._cleanup.enter_context(scratch_folder())
         visible = {} if gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
-        self._variables = isolated_variables() | _ONE_THREAD | target.variables | visible
+        temporary = {"TMPDIR": str(self.folder)}  # its processes are killed, so they remove none of their own files
+        self._variables = isolated_variables() | _ONE_THREAD | temporary | target.variables | visible
         self._spec = {
             "contact": self._board.contact,
             "driver": target.driver,

@@ -69,8 +69,12 @@ class Process:
 def run(
     command: Sequence[str | Path], *, timeout_s: float, env: Mapping[str, str] | None = None, cwd: Path | None = None
 ) -> tuple[int | None, str]:
-    """Run a command to its end. Return its status, None if it ran out of time, and the last MiB of its output."""
+    """Run a command to its end. Return its status, None if it ran out of time, and the last MiB of its output.
+
+    Its temporary files go with it, even if it is killed.
+    """
     with scratch_folder() as folder:
+        env = {**(os.environ if env is None else env), "TMPDIR": str(folder)}
         with Process(command, log=folder / "output", env=env, cwd=cwd) as process:
             status = process.wait(timeout_s)
         return status, tail(process.log, max_bytes=1 << 20)

@@ -68,7 +68,7 @@ def validate(notebook: Path, *, devices: int, gpus: Sequence[str], deadline_s: f
     with scratch_folder() as folder:
         findings = folder / "findings.json"
         # The kernel's files go in our folder, where they are removed even if it is killed.
-        variables = _variables(devices, gpus) | {"IPYTHONDIR": str(folder), "TMPDIR": str(folder)}
+        variables = _variables(devices, gpus) | {"IPYTHONDIR": str(folder)}
         command = [sys.executable, "-P", "-m", "kvproof.matrix.nbval_process", str(notebook), str(findings)]
         status, output = processes.run(command, timeout_s=deadline_s, env=variables, cwd=folder)
         found: dict[str, Any] = json.loads(findings.read_text()) if findings.exists() else {}
