@@ -36,7 +36,7 @@ def refuse(obstacles: Iterable[str], advice: str) -> None:
     """Raise `UsageError` if there is any obstacle, and name them."""
     if found := list(dict.fromkeys(obstacles)):
         rest = [f"and {len(found) - _MOST_NAMED} more"] if found[_MOST_NAMED:] else []
-        heading = f"kvproof replaces and deletes only its own files, and these are in the way. {advice}"
+        heading = f"these are in the way, and only kvproof's own files are replaced or deleted. {advice}"
         raise UsageError("\n  ".join([heading, *found[:_MOST_NAMED], *rest]))
 
 
