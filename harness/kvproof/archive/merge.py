@@ -17,7 +17,7 @@ from kvproof.archive.evidence import evidence_file
 from kvproof.archive.scripts import told_apart, with_arguments
 from kvproof.model.cell import WorldKey
 from kvproof.model.errors import UsageError
-from kvproof.model.record import RECORD_NAME, Result, Run, RunRecord, load_record, running_s
+from kvproof.model.record import RECORD_NAME, REPLAY_OUT, Result, Run, RunRecord, load_record, running_s
 
 _MOST_SHARDS = 10_000
 _FLAGS_OF_A_RUN = ("--config", "--python", "--fault", "--require-gpus")
@@ -203,7 +203,7 @@ def _command(run: Run, results: list[Result]) -> str:
         flags = {flag: value for flag, value in pairwise(words) if flag in _FLAGS_OF_A_RUN}
     flags |= {"--name": run.name, "--seed": str(run.seed)}
     given = shlex.join(word for flag, value in flags.items() if value for word in (flag, value))
-    return " ".join(filter(None, ["kvproof run", run.selection, given]))
+    return " ".join(filter(None, ["kvproof run", run.selection, given, f"--out {REPLAY_OUT}"]))
 
 
 def _loss(cause: str, variant: str, message: str, replay: str) -> Result:

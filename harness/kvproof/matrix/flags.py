@@ -7,7 +7,6 @@ from pathlib import Path
 
 DEFAULT_OUT = "kvproof-report"
 _MOST_HOURS = 1_000_000
-REPLAY_OUT = "kvproof-report-replay"  # so that a replay leaves the report that named it
 
 # A pytest that kvproof starts for itself takes nothing from the project around it.
 ISOLATED_PYTEST = (

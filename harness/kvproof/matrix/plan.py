@@ -11,13 +11,12 @@ from msgspec.structs import replace
 from kvproof.matrix import notebooks, values
 from kvproof.matrix.catalogue import without_variant
 from kvproof.matrix.config import Config
-from kvproof.matrix.flags import REPLAY_OUT
 from kvproof.matrix.patterns import check_matches, is_chosen, label_of
 from kvproof.matrix.request import Request, replay_end, replay_start, settle
 from kvproof.matrix.targets import Axes, Prepared, Recipe, prepare
 from kvproof.model.cell import Cell, WorldKey
 from kvproof.model.errors import CannotTell, UsageError
-from kvproof.model.record import DeviceMode, Result, Shard, result_of
+from kvproof.model.record import REPLAY_OUT, DeviceMode, Result, Shard, result_of
 from kvproof.model.storage import to_json
 
 DEFAULT_AXES = Axes(devices=(1, 2, 4), workers=(2,))

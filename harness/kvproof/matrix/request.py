@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from kvproof.matrix import notebooks, values
 from kvproof.matrix.config import AXIS_READERS, Config, read_driver, read_gpu_count
-from kvproof.matrix.flags import REPLAY_OUT
 from kvproof.matrix.patterns import matches
 from kvproof.matrix.targets import Axes, Recipe, is_file_name, is_python_path, locate
 from kvproof.model.cell import Cell, Target
 from kvproof.model.errors import UsageError
+from kvproof.model.record import REPLAY_OUT
 
 _MAX_SHARDS = 1000
 _MAX_JOBS = 256

@@ -19,13 +19,12 @@ from kvproof.checks.catalogue import CHECKS, cells_of
 from kvproof.checks.needs import lacking
 from kvproof.execution.scratch import scratch_folder
 from kvproof.guest.faults import FIRED_VARIABLE, Fault
-from kvproof.matrix.flags import REPLAY_OUT
 from kvproof.matrix.request import replay_end, replay_start
 from kvproof.matrix.runner import Runner
 from kvproof.matrix.solo import Solo
 from kvproof.matrix.targets import Prepared
 from kvproof.model.cell import Cell, WorldKey
-from kvproof.model.record import FaultOutcome, Result, result_of
+from kvproof.model.record import REPLAY_OUT, FaultOutcome, Result, result_of
 
 _MISHAPS = ("raised", "crashed", "hung")
 _HANG = "no progress"

@@ -13,6 +13,7 @@ from kvproof.model.storage import read_document, to_json, write_atomically
 
 FORMAT = 1
 RECORD_NAME = "results.json"
+REPLAY_OUT = "kvproof-report-replay"  # in a result's command, so that it leaves the report that named it
 
 Verdict = Literal["pass", "fail", "known", "warn", "skip", "error"]
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "error", "warn", "known", "pass", "skip")

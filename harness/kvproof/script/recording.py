@@ -143,6 +143,7 @@ class Trace(Struct, kw_only=True):
     gaps: list[Gap] = []
     ending: Ending = field(default_factory=lambda: Ending(how="returned"))
     last_collective: str = ""
+    refused_write: str = ""  # how the protection of the user's files may explain a crash
     output: str = ""
     python: str = ""
     packages: dict[str, str] = {}

@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from kvproof.model.errors import UsageError
+from kvproof.model.record import REPLAY_OUT
 from kvproof.script.judges.finding import CAUSES
 
 MAX_DEVICES = 16
@@ -91,4 +92,5 @@ class Request(Struct, kw_only=True):
         words += ["--deadline", f"{self.deadline_s:g}"] * (self.deadline_s != DEFAULT_DEADLINE_S)
         words += ["--cpu"] * self.cpu + ["--allow-writes"] * self.allow_writes
         words += ["--allow-unprotected"] * self.allow_unprotected
+        words += ["--out", REPLAY_OUT]
         return shlex.join([*words, *(["--", *self.arguments] if self.arguments else [])])

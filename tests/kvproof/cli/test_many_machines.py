@@ -93,7 +93,7 @@ def test_a_missing_shard_s_replay_command_gives_the_part_that_was_missing(kvproo
     assert kvproof("merge", "part", "--out", "joined").status == 3
 
     assert kvproof(*shlex.split(project.record("joined")["results"][-1]["replay"])[1:], "-n", 0).status == 0
-    assert kvproof("merge", "part", "kvproof-report", "--out", "joined").status == 0
+    assert kvproof("merge", "part", "kvproof-report-replay", "--out", "joined").status == 0
     assert len(project.verdicts("joined")) == 6
 
 

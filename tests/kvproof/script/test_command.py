@@ -103,7 +103,7 @@ def test_a_module_is_checked_and_the_users_files_are_left_alone(project, python,
     [known] = [result for result in results if result["verdict"] != "pass"]
     assert (known["verdict"], known["cause"], known["notice"]) == ("known", "summed-loss", "tuned that way")
     assert "package/fit.py:" in known["where"]
-    assert known["replay"].endswith("-- --epochs 2")
+    assert known["replay"].endswith("--out kvproof-report-replay -- --epochs 2")
     assert json.loads(Path("../out/results.json").read_text())["run"]["arguments"] == "--epochs 2"
     assert "summed-loss" in Path("../out/index.html").read_text()
 
@@ -153,3 +153,8 @@ def test_a_check_that_cannot_run_leaves_no_earlier_verdict(tmp_path, monkeypatch
     assert main(["run", "--kvstore", "local", "--devices", "1", "--check", "aggregation.large", "--out", "out"]) == 0
     assert main(["script", "train.py", "--python", "./broken", "--out", "out"]) == 3
     assert not Path("out/results.json").exists() and not Path("out/junit.xml").exists()
+
+
+def test_dashes_with_nothing_behind_them_are_accepted(project, capsys):
+    assert main(["script", "missing.py", "--steps", "2", "--"]) == 2
+    assert "missing.py: there is no such file" in capsys.readouterr().err

@@ -74,6 +74,9 @@ def _crash(trial: Trial, number: int) -> Finding | Note:
         return Finding("error", "world-size-ignored", message, output=rank.output)
     if rank.happened("init-again"):
         return Finding("fail", "repeated-init", f"the script crashed: {error}", where, output=rank.output)
+    if rank.refused_write:
+        message = f"the script crashed, perhaps because a write was refused: {error}"
+        return Finding("error", "script-crashed", message, where, pattern=rank.refused_write, output=rank.output)
     if alone.ending.how == "crashed" and (alone.ending.error == error or not alone.steps):
         message = f"the script crashed, as it does on one device: {error}"
         hint = "if it is written for GPUs, add --cpu" if "cuda" in error.lower() else ""
