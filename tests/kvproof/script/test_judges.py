@@ -293,6 +293,14 @@ def test_a_crash_after_a_short_epoch_counts_if_one_device_survives_it(how, micro
     assert verdict("protocol.completion", trial) == due
 
 
+@pytest.mark.parametrize(("site", "due"), [("t.py:7", ("error", "script-crashed")), ("t.py:9", ("fail", "crash"))])
+def test_a_crash_at_the_line_where_one_device_crashes_is_no_failure(site, due):
+    trial = trial_of(2, mean, mean)
+    trial.alone.ending = Ending(how="crashed", error="worker 4711 exited", site="t.py:7")
+    trial.ranks[0].ending = Ending(how="crashed", error="worker 4712 exited", site=site)
+    assert verdict("protocol.completion", trial) == due
+
+
 def test_a_script_that_joins_no_group_is_an_error():
     trial = trial_of(2, mean, mean)
     trial.ranks = [replace(rank, events=[]) for rank in trial.ranks]

@@ -125,10 +125,13 @@ def test_weights_that_are_nan_on_all_ranks_do_not_agree():
     assert verdict("replicas.drift", trial) == ("error", "drift-not-judged")
 
 
-@pytest.mark.parametrize(("skipped", "expected"), [(1, ("pass", None)), (4, NOT_JUDGED)])
+@pytest.mark.parametrize(
+    ("skipped", "expected"),
+    [([2], ("pass", None)), (range(4), ("pass", None)), (range(1, 5), NOT_JUDGED), (range(STEPS), NOT_JUDGED)],
+)
 def test_an_overflow_on_which_a_scaler_skips_the_update_is_harmless_while_most_steps_are_judged(skipped, expected):
     trial = healthy(precision=["float16"])
-    for index in range(skipped):
+    for index in skipped:
         spoil(trial.ranks, index, np.inf, scaler_skips=True)
     assert verdict(GRADIENT, trial) == expected
 
@@ -160,6 +163,7 @@ def test_a_step_too_large_to_record_is_not_judged():
         ({"ending": Ending(how="stalled", error="1024 backward passes")}, STEPS, "1024 backward passes and no step"),
         ({"ending": Ending(how="vanished")}, STEPS, "without returning"),
         ({"events": [*INIT, Event(what="child-trains", site="t.py:9")]}, STEPS, "a child process steps"),
+        ({"events": [*INIT, Event(what="child-outlives")]}, STEPS, "left a forked child running"),
         ({"events": [*INIT, *[Event(what="scaler-skip", step=STEPS)] * 3]}, STEPS, "skips every step"),
         ({"steps": [Step()] * 2}, STEPS, "only 2 of 30 steps together"),
         ({}, 30, "where one device takes 30"),

@@ -46,7 +46,10 @@ class Children:
         deadline = time.monotonic() + _PATIENCE_S
         for child in self._forked:
             with contextlib.suppress(ChildProcessError):  # the script has waited for it
-                while not os.waitpid(child, os.WNOHANG)[0] and time.monotonic() < deadline:
+                while not os.waitpid(child, os.WNOHANG)[0]:
+                    if time.monotonic() > deadline:
+                        self._observer.channel.send("event", what="child-outlives")
+                        return
                     time.sleep(_POLL_S)
 
 

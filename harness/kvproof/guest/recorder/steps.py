@@ -130,8 +130,11 @@ class Steps:
         window, result = tape.window, None
         if not tape.replaying:
             result = original(scaler, optimizer, state, *args, **kwargs)
-        elif tape.micro >= tape.micro_due:
-            result = optimizer.step(*args, **kwargs)
+        else:
+            ranks_skipped = tape.micro < tape.micro_due
+            for found in state["found_inf_per_device"].values():  # so that its factor stays the ranks'
+                found.fill_(ranks_skipped)
+            result = None if ranks_skipped else optimizer.step(*args, **kwargs)
         if tape.window == window:  # skipped, and what was clipped is thrown away
             self._observer.seen.before_clip = {}
             self._note_skipped_gradient(optimizer, scaler.get_scale())

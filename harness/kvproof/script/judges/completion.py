@@ -77,7 +77,8 @@ def _crash(trial: Trial, number: int) -> Finding | Note:
     if rank.refused_write:
         message = f"the script crashed, perhaps because a write was refused: {error}"
         return Finding("error", "script-crashed", message, where, pattern=rank.refused_write, output=rank.output)
-    if alone.ending.how == "crashed" and (alone.ending.error == error or not alone.steps):
+    alike = alone.ending.error == error or alone.ending.site == rank.ending.site != ""
+    if alone.ending.how == "crashed" and (alike or not alone.steps):
         message = f"the script crashed, as it does on one device: {error}"
         hint = "if it is written for GPUs, add --cpu" if "cuda" in error.lower() else ""
         return Finding("error", "script-crashed", message, where, pattern=hint, output=rank.output)
@@ -129,6 +130,8 @@ def _why_steps_are_missing(trial: Trial) -> str:
         skips = [event for event in rank.happened("scaler-skip") if event.step == len(rank.steps)]
         if len(skips) > _MOST_OVERFLOWS or any(event.detail for event in skips):
             return f"after step {taken} the gradient is not finite, and the loss scaler skips every step that is left"
+        if rank.happened("child-outlives"):
+            return f"after step {taken} the script ended, and left a forked child running that kvproof cannot follow"
         if rank.ending.how == "stalled":
             return f"after step {taken} the script made {rank.ending.error} and no step"
     if any(rank.ending.how != "returned" or len(rank.steps) > taken for rank in ranks):

@@ -149,8 +149,10 @@ def _gaps(trial: Trial, steps: list[Comparison], outcomes: list[Finding | Pass])
         for step, found in zip(steps, outcomes, strict=True)
         if isinstance(found, Finding) and found.verdict in ("skip", "error")
     ]
-    stepped = Counter(step.ranks[0].optimizer for step in steps)
-    by_optimizer = Counter(step.ranks[0].optimizer for step, _ in missed)
+    # A loss scaler starts too high on purpose. With a fused optimizer, the steps that it takes to come down are seen.
+    settled = next((step.index for step in steps if not step.ranks[0].scaler_skips), 0)
+    stepped = Counter(step.ranks[0].optimizer for step in steps[settled:])
+    by_optimizer = Counter(step.ranks[0].optimizer for step, _ in missed if step.index >= settled)
     reasons = [found.message for _, found in sorted(missed, key=lambda each: not each[1].unjudged)]
     reason = _why_no_replay(trial) or some(dict.fromkeys(reasons), 2)
     if any(found.unjudged for _, found in missed) or any(2 * by_optimizer[each] > stepped[each] for each in stepped):
