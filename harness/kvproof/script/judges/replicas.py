@@ -149,8 +149,7 @@ def _agreement(trial: Trial) -> Iterator[Outcome]:
         counts["weights"] += len(names)
         counts["optimizer states"] += len(compared([step.state for step in steps]))
         counts["learning rates"] += sum(rate is not None for rate in steps[0].rates)
-    kinds = ", ".join(kind for kind, count in counts.items() if count)
-    yield Pass(counts, ("weights",), f"{kinds} agree on all ranks before each of {trial.in_step} steps")
+    yield Pass(counts, ("weights",), f"the ranks agree before each of {trial.in_step} steps")
 
 
 def why_gradients_part(trial: Trial, index: int) -> str:
