@@ -78,7 +78,8 @@ class _Keeper:
         adopt_orphans()
         self._process = subprocess.Popen(command, preexec_fn=die_with_parent)
         # The command stays in the launcher's group, where it has the terminal. A kill of that group must miss us.
-        os.setpgid(0, 0)
+        # With us in the same session, the command's exit could orphan that group, and the kernel would hang it up.
+        os.setsid()
 
     def _reap(self) -> bool:
         """Collect the children that have ended, report the command's status, and tell whether any child is left."""

@@ -119,6 +119,22 @@ def test_a_child_that_the_launcher_inherited_is_left_alone(launched, tmp_path):
         os.close(stranger)
 
 
+def test_a_stopped_process_in_the_group_of_a_detached_launcher_is_not_hung_up(script):
+    text = """
+        import signal, subprocess
+        with subprocess.Popen(["sleep", "100"]) as stranger:
+            try:
+                stranger.send_signal(signal.SIGSTOP)
+                os.waitpid(stranger.pid, os.WUNTRACED)
+                subprocess.run([sys.executable, "-m", "kvref", "launch", "-n", "1", sys.argv[1]], check=True)
+                assert stranger.poll() is None
+            finally:
+                stranger.kill()
+    """
+    command = [sys.executable, script(text, "job.py"), script("kvref.create('dist_sync').barrier()")]
+    assert subprocess.run(command, start_new_session=True, timeout=DEADLINE_S).returncode == 0
+
+
 @pytest.mark.parametrize(
     ("victim", "hosted", "named"), [(1, False, "Worker 1 "), (1, True, "Worker 1 "), (0, True, "Server 0 ")]
 )
