@@ -4,9 +4,48 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from kvproof.checks.check import Stage
+from kvproof.checks.store_plan import StorePlan, some_keys
+from kvproof.model.offer import Offer
 from kvproof.model.operations import Die
 from kvproof.model.scenario import Play
+from kvproof.model.store_scenario import Call, StoreScenario, Verb
 from kvproof.model.training_scenario import Train, TrainingScenario
+
+# For a verb that a scenario only misuses, as a shrunk one may: the kind of round that makes a sound call of it.
+_ROUNDS: dict[Verb, Verb] = {
+    "init": "push",
+    "push": "push",
+    "pull": "push",
+    "pushpull": "pushpull",
+    "average": "average",
+}
+
+
+def _calls(scenario: StoreScenario) -> list[Call]:
+    return [each for own in scenario.ranks for each in own if isinstance(each, Call)]
+
+
+def _only_misused(scenario: StoreScenario) -> set[Verb]:
+    calls = _calls(scenario)
+    return {call.verb for call in calls} - {call.verb for call in calls if not call.refused}
+
+
+def controlled_refusals(scenario: StoreScenario) -> int:
+    """Count the refused calls whose verb is also used soundly, in the scenario or in its control."""
+    untried = _only_misused(scenario) - _ROUNDS.keys()
+    return sum(call.verb not in untried for call in _calls(scenario) if call.refused)
+
+
+def _sound_calls(scenario: StoreScenario, stage: Stage) -> StoreScenario:
+    rounds = sorted({_ROUNDS[verb] for verb in _only_misused(scenario) if verb in _ROUNDS})
+    if not rounds:
+        return scenario
+    plan, shapes = StorePlan(stage), some_keys(stage, (2,))
+    plan.init(shapes)
+    for verb in rounds:
+        plan.round(tuple(shapes), verb)
+    return plan.scenario()
 
 
 def _legal_twin(scenario: TrainingScenario) -> TrainingScenario:
@@ -22,13 +61,15 @@ def _legal_twin(scenario: TrainingScenario) -> TrainingScenario:
     return replace(scenario, operations=tuple(replace(op, refused="") if isinstance(op, Train) else op for op in alive))
 
 
-def control_of(plays: Sequence[Play]) -> list[Play]:
-    """Return the plays with nothing left in them for a trainer to refuse, or none if they never had anything.
+def _control(play: Play, offer: Offer) -> Play:
+    if isinstance(play.scenario, TrainingScenario):
+        return replace(play, scenario=_legal_twin(play.scenario))
+    if isinstance(play.scenario, StoreScenario):
+        return replace(play, scenario=_sound_calls(play.scenario, Stage(offer, play.devices, play.workers)))
+    return play
 
-    A store scenario holds its legal calls itself, and its judge looks for them.
-    """
-    twins = [
-        replace(play, scenario=_legal_twin(play.scenario)) if isinstance(play.scenario, TrainingScenario) else play
-        for play in plays
-    ]
+
+def control_of(plays: Sequence[Play], offer: Offer) -> list[Play]:
+    """Return plays with nothing in them to refuse, or none if these need no control."""
+    twins = [_control(play, offer) for play in plays]
     return [] if twins == list(plays) else twins

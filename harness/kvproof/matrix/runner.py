@@ -109,7 +109,7 @@ class Runner:
 
     def _play_with_control(self, kvstore: str, plays: Sequence[Play]) -> tuple[Finding | Pass, str]:
         found, output = self._play(kvstore, plays)
-        if isinstance(found, Finding) or not (control := control_of(plays)):
+        if isinstance(found, Finding) or not (control := control_of(plays, self._description.kvstores[kvstore])):
             return found, output
         histories = self._worlds.play(kvstore, control)
         if not histories[-1].mishaps:  # it need only be accepted: its values are for other checks to judge

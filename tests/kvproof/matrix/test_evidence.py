@@ -9,6 +9,9 @@ from kvproof.execution.host import Host
 from kvproof.matrix.runner import Runner
 from kvproof.model.cell import Target, WorldKey
 from kvproof.model.errors import CannotTell
+from kvproof.model.operations import Recipe
+from kvproof.model.scenario import Play
+from kvproof.model.store_scenario import Call, Create, StoreScenario
 
 DRIVER = """
 import numpy as np
@@ -83,7 +86,7 @@ SHAPE = "sync/d2/w1/protocol.refusals[push-shape]"
 
 @pytest.fixture
 def result_of_cell(tmp_path):
-    def run(cell_id, change=""):
+    def run(cell_id, change="", scenario=None):
         (tmp_path / "driver.py").write_text(f"{DRIVER}\n{change}\n")
         target = Target(name="mine", driver=str(tmp_path / "driver.py"), python=sys.executable)
         with Host(target) as host:
@@ -91,7 +94,10 @@ def result_of_cell(tmp_path):
         kvstore, devices, workers, _ = cell_id.split("/")
         cells = cells_of(WorldKey("mine", kvstore, int(devices[1:]), int(workers[1:])), description.kvstores[kvstore])
         with Runner(target, description, seed=0) as runner:
-            return runner.run(next(cell for cell in cells if cell.id == f"mine/{cell_id}"), confirm=False)[0]
+            cell = next(cell for cell in cells if cell.id == f"mine/{cell_id}")
+            if scenario:
+                return runner.run_plays(cell, [Play(cell.world.devices, 1, scenario)], confirm=False)
+            return runner.run(cell, confirm=False)[0]
 
     return run
 
@@ -130,6 +136,15 @@ def test_a_driver_that_declares_no_types_can_still_refuse(result_of_cell, cell):
 def test_an_error_that_is_not_about_the_mistake_is_no_refusal(result_of_cell, cell, change, verdict, said):
     result = result_of_cell(cell, change)
     assert result.verdict == verdict and said in result.message
+
+
+@pytest.mark.parametrize(("change", "verdict"), [("", "pass"), ("Sums.push = lambda *_: refuse()", "fail")])
+def test_a_saved_scenario_with_no_sound_push_gets_a_control(result_of_cell, change, verdict):
+    start = Create("start", Recipe((1,)), 0), Call("init", (0,), (("start",),))
+    wrong = Create("long", Recipe((2,)), 0), Call("push", (0,), (("long",),), refused="another shape")
+    result = result_of_cell(SHAPE.replace("d2", "d1"), change, StoreScenario(((*start, *wrong),)))
+    assert result.verdict == verdict
+    assert ("with nothing to refuse" in result.message) == (verdict == "fail")
 
 
 @pytest.mark.parametrize(

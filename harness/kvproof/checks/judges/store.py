@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kvproof.checks.controls import controlled_refusals
 from kvproof.checks.evidence import BARRIERS, PULLED, REFUSALS, UNCHANGED, UPDATER_CALLS
 from kvproof.checks.judges.compare import mismatch, read_pattern, require_power, world_sizes
 from kvproof.checks.judges.finding import CutShort, Finding, evidence, must_be_refused
@@ -106,11 +107,8 @@ def _evidence(scenario: StoreScenario, due: StoreDue) -> Pass:
         compared[BARRIERS] = barriers if len(scenario.ranks) > 1 else 0
     if due.updater_calls is not None:
         compared[UPDATER_CALLS] = due.updater_calls
-    calls = [each for own in scenario.ranks for each in own if isinstance(each, Call)]
-    if refused := [call.verb for call in calls if call.refused]:
-        # A verb that raises whatever it is given refuses nothing.
-        accepted = {call.verb for call in calls if not call.refused}
-        compared[REFUSALS] = sum(verb in accepted for verb in refused)
+    if refusals := controlled_refusals(scenario):
+        compared[REFUSALS] = refusals
     return Pass(dict(compared))
 
 
