@@ -44,6 +44,8 @@ def test_an_error_that_is_meant_is_a_refusal(code):
         "1 / 0",
         "first, second = [1]",
         "import no_such_module",
+        "open('no/such/log', 'a')",
+        "b'\\xff'.decode()",
         "try: misspelt\nexcept Exception as error: raise RuntimeError(error)",
     ],
 )
@@ -55,6 +57,16 @@ def test_the_error_of_a_bug_is_none_even_if_every_exception_is_declared(code):
 def test_a_dict_refuses_only_the_key_that_the_store_was_never_given():
     assert doubt_about("{}[7]", unknown_keys=[7]) == ""
     assert doubt_about("{}['option']", unknown_keys=[7]) != ""
+
+
+def test_so_does_a_folder():
+    assert doubt_about("open('no/such/2.npy')", unknown_keys=[2]) == ""
+    assert doubt_about("open('no/2/log')", unknown_keys=[2]) != ""
+
+
+def test_numpy_has_nothing_to_refuse_in_sound_data():
+    assert "what a bug raises" in doubt_about("np.zeros(2).reshape(3)", sound_data=True)
+    assert doubt_about("raise ValueError('stale gradient')", sound_data=True) == ""
 
 
 def test_declared_types_are_the_only_refusals_and_may_be_those_of_a_bug():

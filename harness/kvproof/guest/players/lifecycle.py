@@ -29,7 +29,7 @@ def play(session: Session, scenario: Any) -> None:
         if name == "leave":
             driver.leave(session.world)
             continue
-        session.attempt(partial(session.kvstore.entry_points[name], session.world))
+        session.attempt(partial(session.kvstore.entry_points[name], session.world), sound_data=True)
         session.progress()
         session.observe("probe", float(driver.probe(session.world)))
         session.meet()

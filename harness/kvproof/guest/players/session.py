@@ -46,14 +46,18 @@ class Session:
     def observe(self, quantity: str, value: object, *, step: int = 0) -> None:
         self.channel.queue(event="saw", operation=self.operation, step=step, quantity=quantity, value=value)
 
-    def attempt(self, action: Callable[[], object], *, unknown_keys: Iterable[object] = ()) -> None:
+    def attempt(
+        self, action: Callable[[], object], *, unknown_keys: Iterable[object] = (), sound_data: bool = False
+    ) -> None:
         """Do something that the target may refuse, and observe the refusal's text, or None. Other errors pass on."""
         try:
             action()
         except (ContractError, Unobservable):
             raise
         except Exception as error:
-            doubt = why_not_a_refusal(error, self.driver.refusal_types, unknown_keys=unknown_keys)
+            doubt = why_not_a_refusal(
+                error, self.driver.refusal_types, unknown_keys=unknown_keys, sound_data=sound_data
+            )
             if doubt:
                 self.observe("no refusal", doubt)
                 raise

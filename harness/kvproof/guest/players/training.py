@@ -105,7 +105,7 @@ class _Player:
             except NotImplementedError as error:  # no call of it is legal, so no control could show up a stub
                 raise Unobservable("step_again() is not implemented") from error
 
-        self._session.attempt(ask)
+        self._session.attempt(ask, sound_data=True)
         self._observer("weights")()
 
     def set_learning_rate(self, operation: Any) -> None:
