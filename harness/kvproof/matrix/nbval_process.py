@@ -62,6 +62,7 @@ class _Witness:
         self._findings = findings
         self._item: Any = None
         self._compared = {"cells": 0, "stored outputs": 0}
+        self._has_outputs = False
         self._failure: dict[str, str] = {}
         self._cells_ended = threading.Event()
 
@@ -105,7 +106,10 @@ class _Witness:
             self._failure = _failure(self._item, report)
         if report.passed and self._item.options["check"] and _has_code(self._item.cell.source):
             self._compared["cells"] += 1
-            self._compared["stored outputs"] += len(self._item.cell.outputs)
+            ignored = set(self._item.parent.skip_compare)  # pictures and widgets; their captions show nothing
+            for output in self._item.cell.outputs:
+                self._has_outputs = True
+                self._compared["stored outputs"] += ignored.isdisjoint(output.get("data", ()))
         if report.failed or self._item is self._item.session.items[-1]:
             self._cells_ended.set()
 
@@ -113,7 +117,7 @@ class _Witness:
         if self._failure:
             self._write(self._failure)
         elif exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
-            self._write({"compared": self._compared})
+            self._write({"compared": self._compared, "needed": ["stored outputs"] * self._has_outputs})
 
 
 def main(notebook: Path, findings: Path) -> int:

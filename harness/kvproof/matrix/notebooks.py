@@ -26,7 +26,8 @@ N of them, or all if there are fewer. KVPROOF_DEVICES is N in both cases.
 
 A notebook fails if an output differs, if a cell raises, if its kernel dies or if it passes its deadline. It also fails
 if a cell was saved without having run, as after its outputs were stripped, since there is then nothing to compare.
-A notebook in which no cell with code is both run and compared is skipped.
+A notebook in which no cell with code is both run and compared is skipped. Pictures and widgets are not compared, so
+one that has stored nothing else is skipped too.
 """
 
 # What a user's shell or pytest run may have set for itself, and must not reach the pytest that runs nbval.
@@ -73,7 +74,7 @@ def validate(notebook: Path, *, devices: int, gpus: Sequence[str], deadline_s: f
         status, output = processes.run(command, timeout_s=deadline_s, env=variables, cwd=folder)
         found: dict[str, Any] = json.loads(findings.read_text()) if findings.exists() else {}
     if "compared" in found:
-        return Pass(found["compared"])
+        return Pass(found["compared"], tuple(found["needed"]))
     if "verdict" in found:
         return found
     if status is None and found:

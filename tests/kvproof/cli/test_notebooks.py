@@ -9,8 +9,9 @@ from nbformat.v4 import new_code_cell, new_notebook, new_output
 def validate(kvproof, tmp_path):
     """Give a call that saves a notebook of one cell, runs it at each device count, and returns the results."""
 
-    def call(source, printed, *, devices=(1,), count=1):
+    def call(source, printed, *, devices=(1,), count=1, shown=None):
         outputs = [new_output("stream", name="stdout", text=printed)] if printed else []
+        outputs += [new_output("display_data", data=shown)] if shown else []
         cells = [new_code_cell(source, execution_count=count, outputs=outputs)]
         nbformat.write(new_notebook(cells=cells), tmp_path / "my notebook [1].ipynb")
         (tmp_path / "kvproof.toml").write_text(f'devices = {list(devices)}\nnotebooks = "*.ipynb"\ntargets = []')
@@ -41,3 +42,11 @@ def test_a_notebook_that_is_stripped_raises_or_dies_fails(validate, source, coun
 
     assert (status, result["cause"]) == (1, cause)
     assert result["where"].startswith("code cell 1")
+
+
+@pytest.mark.parametrize(("printed", "verdict"), [("", "skip"), ("1\n", "pass")])
+def test_a_picture_is_no_evidence(validate, printed, verdict):
+    source = f"print({printed!r}, end='')\ndisplay({{'image/png': 'BBBB', 'text/plain': '<Figure>'}}, raw=True)"
+    _, [result] = validate(source, printed, shown={"image/png": "AAAA", "text/plain": "<Figure>"})
+
+    assert (result["verdict"], result.get("compared", {}).get("stored outputs", 0)) == (verdict, len(printed[:1]))
