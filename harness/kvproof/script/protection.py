@@ -47,11 +47,14 @@ class Protection(Struct, forbid_unknown_fields=True):
             "scratch folder, but compiled code and subprocesses may have changed your files."
         )
 
-    def suspicion(self, output: str) -> str:
-        """Say how the protection may have caused a crash with this output, or return nothing."""
+    def suspicion(self, output: str, error: str) -> str:
+        """Say how the protection may have caused a crash with this output and last error, or return nothing."""
         signs = [os.strerror(number) for number in _REFUSALS.get(self.kind, ())]
         if self.kind == "landlock":
             signs += ["readonly database", "unable to open database file"]  # SQLite's words for the same
+            signs += ["CalledProcessError"]  # a subprocess sees no redirected file, and its output may be captured
+            if not error.startswith("FileNotFoundError"):  # Python's own calls do see them
+                signs.append(os.strerror(errno.ENOENT))
         sign = next((sign for sign in signs if sign in output), "")
         if not sign:
             return ""

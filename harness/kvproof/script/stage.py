@@ -82,7 +82,7 @@ class Stage:
             self._interpreter.pause()
         traces = {name: watch.finish() for name, watch in watches.items()}
         for trace in traces.values():
-            trace.refused_write = self._interpreter.protection.suspicion(trace.output)
+            trace.refused_write = self._interpreter.protection.suspicion(trace.output, trace.ending.error)
         self._interpreter.replace_processes([])
         shutil.rmtree(folder, ignore_errors=True)
         self._folder = Path(tempfile.mkdtemp(dir=self._interpreter.scratch))

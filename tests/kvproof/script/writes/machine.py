@@ -14,7 +14,7 @@ import struct
 import sys
 from pathlib import Path
 
-NOBODY = 65534
+NOBODY, TEAM = 65534, 4321
 NEW_MOUNTS, BIND_ALL, ALL_PRIVATE = 0x20000, 0x5000, 0x44000
 UNSHARE_AND_MOUNT = {"x86_64": (272, 165), "aarch64": (97, 40)}
 LANDLOCK_CREATE_RULESET = 444
@@ -75,7 +75,7 @@ def main():
             layer_over(Path(os.environ["TMPDIR"]))
         if "user" in traits:
             open_the_way(paths)
-            os.setgroups([])
+            os.setgroups([TEAM])
             os.setgid(NOBODY)
             os.setuid(NOBODY)
     if "no-admin" in traits:

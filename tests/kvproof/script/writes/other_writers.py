@@ -11,6 +11,7 @@ import numpy
 import safetensors.numpy
 
 libc = ctypes.CDLL(None)
+GET_FLAGS, SET_FLAGS, NO_DUMP = 0x80086601, 0x40086602, 0x40
 PLACES = (".", "../outputs", "../.cache/hub", "data")
 NAMES = ("written", "truncated", "renamed", "deleted", "folder/inside", "mode", "time")
 
@@ -42,6 +43,9 @@ def c(place):
     libc.fchmod(libc.open(mode, os.O_RDONLY), 0o600)
     libc.setxattr(mode, b"user.seen", b"1", ctypes.c_long(1), 0)
     libc.utimes(time, None)
+    descriptor, flags = libc.open(mode, os.O_RDONLY), ctypes.c_long()
+    libc.ioctl(descriptor, ctypes.c_ulong(GET_FLAGS), ctypes.byref(flags))
+    libc.ioctl(descriptor, ctypes.c_ulong(SET_FLAGS), ctypes.byref(ctypes.c_long(flags.value | NO_DUMP)))  # chattr +d
     with mmap.mmap(libc.open(os.fsencode(place / "c/mapped"), os.O_RDWR), 3) as view:
         view[:] = b"MAP"
 

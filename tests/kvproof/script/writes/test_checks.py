@@ -67,8 +67,9 @@ def test_the_script_is_judged_and_no_file_changes(home_on, python, traits, prote
 
 
 @pytest.mark.frameworks
-def test_a_crash_that_a_refused_write_may_explain_is_no_failure(home_on, python):
-    opening = "import subprocess\nif world > 1: subprocess.run(['rm', '-f', 'saved.pt'], check=True)"
+@pytest.mark.parametrize("command", ["rm -f saved.pt", "cat new.txt 2>&1"])
+def test_a_crash_that_the_protection_may_explain_is_no_failure(home_on, python, command):
+    opening = f"import subprocess\nopen('new.txt', 'w')\nif world > 1: subprocess.check_output({command!r}, shell=True)"
     done, record = check(home_on("user,container"), python, opening)
     assert done.returncode == 3, done.stdout + done.stderr
     assert "--allow-writes" in done.stdout

@@ -60,6 +60,15 @@ def test_files_of_another_group_can_be_changed_over_an_overlay(home_on):
     assert (told["kind"], errors, output) == ("overlay", "", for_real(home_on("user"), CALLS))
 
 
+def test_over_an_overlay_a_user_can_give_a_file_to_their_own_groups_only(home_on):
+    home = home_on("user")
+    text = "import os, shutil\nfor group in os.environ['OWN'].split(): shutil.chown('mine', group=int(group))\n"
+    home.fill({"mine": "", "give.py": text + "print('given')\nos.chown('mine', -1, 1234)"})
+    own = home.run("/usr/bin/id", "-G").stdout
+    _, output, errors = inside(home, "give.py", OWN=own)
+    assert output == "given\n" and errors.splitlines()[-1].startswith("PermissionError")
+
+
 @pytest.mark.parametrize("traits", ["root", "user", *LANDLOCKED])
 def test_a_file_in_shared_memory_is_the_users_too(home_on, traits):
     home = home_on(traits)

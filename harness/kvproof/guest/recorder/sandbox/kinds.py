@@ -148,6 +148,7 @@ class Overlaid(Sandbox):
         for namespace in (self._real, self._own, *self._views.values()):
             os.close(namespace)
         self._identity.drop_rights()
+        self._identity.bridge_groups()
         crossings.bridge(self._recipe.mount_points)
 
     def _furnish(self, group: str) -> None:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from ..patching import replace_references, wrap
 from . import linux
 
 _MAY_MAP_ALL = 1 << linux.CAP_SETUID | 1 << linux.CAP_SETGID
@@ -25,6 +29,7 @@ class Identity:
         self._capabilities = linux.capabilities()
         self._may_mount = bool(self._capabilities >> linux.CAP_SYS_ADMIN & 1)
         self._users, self._groups = _known_ids("uid_map"), _known_ids("gid_map")
+        self._memberships = {*os.getgroups(), os.getegid()}
         self._maps_all = self._may_mount or self._capabilities & _MAY_MAP_ALL == _MAY_MAP_ALL
         if not self._maps_all:
             self._users, self._groups = ([range(own, own + 1)] for own in (os.geteuid(), os.getegid()))
@@ -53,6 +58,24 @@ class Identity:
 
     def drop_rights(self) -> None:
         linux.keep_capabilities(self._capabilities & ~_WITHHELD)
+
+    def bridge_groups(self) -> None:
+        """The namespace knows only the user's first group. Giving a file to another of theirs then does nothing."""
+
+        def around(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            try:
+                original(*args, **kwargs)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                owner = dict(zip(("uid", "gid"), args[1:])) | kwargs
+                if owner["uid"] not in (-1, os.geteuid()) or owner["gid"] not in self._memberships:
+                    raise PermissionError(errno.EPERM, os.strerror(errno.EPERM), error.filename) from None
+
+        if not self._maps_all:
+            for name in ("chown", "lchown", "fchown"):
+                wrap(os, name, around)
+            replace_references([os.chown, os.lchown, os.fchown], in_classes_of=())
 
     def _unshare_user(self) -> None:
         """Only a process that stays outside may map more than one id, so a child writes the maps."""

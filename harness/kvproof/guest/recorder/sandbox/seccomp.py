@@ -1,4 +1,4 @@
-"""Closes Landlock's gaps: modes, owners, times and attributes, and before Linux 6.2 also truncation by name.
+"""Closes Landlock's gaps: modes, owners, times, attributes and flags, and before Linux 6.2 also truncation by name.
 
 A filter sees no paths. So it cannot refuse these calls for the user's files alone, and refusing them everywhere would
 break every `cp -p`. They report success and do nothing, unless they carry the mark that `chmod` and `utime` here add.
@@ -22,6 +22,7 @@ class _Calls:
 
     architecture: int
     getpid: int
+    ioctl: int
     fchmodat: int
     utimensat: int
     other_metadata: tuple[int, ...]  # every other form of chmod, chown, utime, setxattr and removexattr
@@ -33,16 +34,21 @@ _MACHINES = {
     "x86_64": _Calls(
         0xC000003E,
         39,
+        16,
         268,
         280,
         (90, 91, 92, 93, 94, 132, 188, 189, 190, 197, 198, 199, 235, 260, 261),
         76,
         {2: 1, 257: 2},
     ),
-    "aarch64": _Calls(0xC00000B7, 172, 53, 88, (5, 6, 7, 14, 15, 16, 52, 54, 55), 45, {56: 2}),
+    "aarch64": _Calls(0xC00000B7, 172, 29, 53, 88, (5, 6, 7, 14, 15, 16, 52, 54, 55), 45, {56: 2}),
 }
 _NEWER_METADATA = (452, 463, 466, 469)  # fchmodat2, setxattrat, removexattrat, file_setattr: alike on all processors
 _OPENAT2 = 437
+# A file system's ioctl needs no descriptor that is open for writing. Those that pass data in are told by their type:
+# flags and versions, as from chattr, or clones and subvolumes, where only a refusal makes `cp` copy instead.
+_DIRECTION_AND_TYPE, _PASSES_IN = 0xC000FF00, 0x40000000
+_IOCTL_ERRORS = {ord("f"): 0, ord("v"): 0, ord("X"): 0, 0x94: errno.EOPNOTSUPP}
 _MARK, _MARK_POSITION = 0x6B767072, 5  # in an argument that these calls do not have
 
 _LOAD, _AND, _IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06
@@ -63,9 +69,11 @@ def _answer(action: int) -> list[bytes]:
     return [_instruction(_RETURN, action)]
 
 
-def _by_argument(position: int, mask: int, value: int, then: int, otherwise: int) -> list[bytes]:
-    load = [_instruction(_LOAD, _ARGUMENTS_OFFSET + 8 * position), _instruction(_AND, mask)]
-    return [*load, *_if_equal(value, _answer(then)), *_answer(otherwise)]
+def _by_argument(position: int, mask: int, actions: dict[int, int], otherwise: int) -> list[bytes]:
+    program = [_instruction(_LOAD, _ARGUMENTS_OFFSET + 8 * position), _instruction(_AND, mask)]
+    for value, action in actions.items():
+        program += _if_equal(value, _answer(action))
+    return program + _answer(otherwise)
 
 
 def _calls() -> _Calls:
@@ -78,11 +86,13 @@ def install(*, refuse_truncation: bool) -> None:
     calls = _calls()
     rules = {number: _answer(_ERRNO | 0) for number in (*calls.other_metadata, *_NEWER_METADATA)}
     for number in (calls.fchmodat, calls.utimensat):
-        rules[number] = _by_argument(_MARK_POSITION, 0xFFFFFFFF, _MARK, _ALLOW, _ERRNO | 0)
+        rules[number] = _by_argument(_MARK_POSITION, 0xFFFFFFFF, {_MARK: _ALLOW}, _ERRNO | 0)
+    answers = {_PASSES_IN | kind << 8: _ERRNO | error for kind, error in _IOCTL_ERRORS.items()}
+    rules[calls.ioctl] = _by_argument(1, _DIRECTION_AND_TYPE, answers, _ALLOW)
     if refuse_truncation:
         rules[calls.truncate], rules[_OPENAT2] = _answer(_ERRNO | errno.EACCES), _answer(_ERRNO | errno.ENOSYS)
         for number, flags in calls.opens.items():  # O_RDONLY | O_TRUNC empties a file too
-            rules[number] = _by_argument(flags, os.O_ACCMODE | os.O_TRUNC, os.O_TRUNC, _ERRNO | errno.EACCES, _ALLOW)
+            rules[number] = _by_argument(flags, os.O_ACCMODE | os.O_TRUNC, {os.O_TRUNC: _ERRNO | errno.EACCES}, _ALLOW)
     native = [_instruction(_LOAD, _NUMBER_OFFSET)]
     for number, rule in rules.items():
         native += _if_equal(number, rule)
