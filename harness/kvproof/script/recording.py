@@ -50,6 +50,7 @@ class Step(Struct, kw_only=True):
     clip_micro: int = 0
     increments: list[Increment] = []
     weights: Sketches = {}
+    updated_by_hand: list[str] = []  # weights that get a gradient and have moved, though no optimizer holds them
     state: Sketches = {}
     buffers: Sketches = {}
     sites: dict[str, str] = {}  # the script's line for "backward", "clip", "loss", "step" and so on

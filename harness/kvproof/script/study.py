@@ -16,7 +16,10 @@ from kvproof.script.request import MAX_STEPS, Request
 from kvproof.script.stage import Stage
 from kvproof.script.verdicts import COMPLETION, JUDGES, Verdicts, consult, stops_the_rest
 
-_BLIND_SPOT = "A mistake that the script makes equally on one device is outside the sight of this check."
+_BLIND_SPOT = (
+    "A mistake that the script makes equally on one device is outside the sight of this check. "
+    "So is one that an optimizer makes inside its step, equally on all ranks."
+)
 
 
 def _rerun(check: str, first: Trial, again: Trial) -> list[Outcome]:
@@ -28,13 +31,18 @@ def _rerun(check: str, first: Trial, again: Trial) -> list[Outcome]:
 
 def _judge(stage: Stage, trial: Trial, announce: Callable[[str], None]) -> dict[str, list[Outcome]]:
     """Return what each check's judge says. More is run where a judge needs it."""
+
+    def run_alone_for(wanted: int) -> None:
+        if (steps := min(wanted, 4 * MAX_STEPS)) > len(trial.alone.steps):
+            trial.alone = stage.run_alone(steps)
+
+    run_alone_for(completion.steps_wanted_alone(trial))
     if trial.alone.steps and completion.crashed_after_cut(trial):
         trial.cut_alone = stage.run_cut_alone()
     outcomes = {COMPLETION: consult(COMPLETION, trial)}
     if stops_the_rest(outcomes[COMPLETION]):
         return outcomes
-    if (wanted := min(schedule.steps_wanted_alone(trial), 4 * MAX_STEPS)) > len(trial.alone.steps):
-        trial.alone = stage.run_alone(wanted)
+    run_alone_for(schedule.steps_wanted_alone(trial))
     for check in (check for check in JUDGES if check != COMPLETION):
         try:
             outcomes[check] = consult(check, trial)

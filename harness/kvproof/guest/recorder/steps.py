@@ -9,6 +9,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from . import outline, sites
+from .hand_updates import HandUpdates
 from .loaders import Loaders
 from .loss import last_divisor, structure
 from .observer import Observer, Seen, share_passes
@@ -39,6 +40,7 @@ class Steps:
         self._schedules: dict[int, dict[str, Any]] = {}
         self._in_scheduler = False
         self._last: Seen | None = None
+        self._hand_updates = HandUpdates(observer)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         wrap(torch.autograd, "backward", self._backward)
@@ -84,6 +86,7 @@ class Steps:
                 seen.increments.append({"before": before, "after": _gradients(observer.models.trained())})
         self._loaders.note_backward()
         self._tape.next_micro()
+        self._hand_updates.note_backward()
         self._tape.align_randomness("after backward")
 
     def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
@@ -236,4 +239,6 @@ class Steps:
             frozen.update(models.left_to_others())
             for part, tensors in {"weights": {**parameters, **frozen}, "state": state}.items():
                 report[part] = {name: state_sketch(tensor) for name, tensor in tensors.items()}
+            loose, report["updated_by_hand"] = self._hand_updates.at_step()
+            report["weights"].update(loose)
         return report

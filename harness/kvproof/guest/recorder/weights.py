@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -101,14 +101,30 @@ class Models:
         trained = self.trained()
         return {**self._untrained(self._tops, statistics=True), **trained}
 
-    def fixed(self) -> dict[str, Any]:
-        """Return what no optimizer updates, in each model that has been called, but for running statistics."""
+    def _called(self) -> list[Any]:
+        return [top for top in self._outermost() if any(id(module) in self.used for module in top.modules())]
+
+    def _untrained_with(self, others: list[Any]) -> dict[str, Any]:
+        """Return what no optimizer updates, in the trained models and in these, but for running statistics."""
         self.trained()
         trained = {id(top) for _, top in self._tops}
-        others = [top for top in self._outermost() if id(top) not in trained]
-        others = [top for top in others if any(id(module) in self.used for module in top.modules())]
-        found = self._untrained(self._tops + _labelled(others), statistics=False)
+        tops = self._tops + _labelled([top for top in others if id(top) not in trained])
+        found = self._untrained(tops, statistics=False)
         return {name: tensor for name, tensor in found.items() if name not in self._names.values()}
+
+    def fixed(self) -> dict[str, Any]:
+        """Return what no optimizer updates, in each model that has been called."""
+        return self._untrained_with(self._called())
+
+    def untrained_among(self, ids: Container[int]) -> dict[str, Any]:
+        """Name those of some tensors that no optimizer updates."""
+        holders = [top for top in self._called() if any(id(tensor) in ids for tensor in top.parameters())]
+        return {name: tensor for name, tensor in self._untrained_with(holders).items() if id(tensor) in ids}
+
+    def elements_in_no_called_model(self) -> int:
+        """Count the numbers that optimizers hold outside the models that have been called."""
+        inside = {id(tensor) for top in self._called() for tensor in top.parameters()}
+        return sum(tensor.numel() for tensor in self.trained().values() if id(tensor) not in inside)
 
     def left_to_others(self) -> dict[str, Any]:
         """Return the trainable parameters that no optimizer here holds, as when the ranks share out the updates."""

@@ -116,6 +116,17 @@ def not_repeated(first: Trial, again: Trial) -> Finding:
     return unjudged("steps", f"{message}: {'; '.join(_positions(again.ranks))}", output=again.ranks[0].output)
 
 
+def _too_many_alone(trial: Trial) -> int:
+    """N ranks share out the steps of one device. Dropping each epoch's last batch costs them under half of those."""
+    return 2 * trial.in_step * trial.devices
+
+
+def steps_wanted_alone(trial: Trial) -> int:
+    """How far one device must run to show whether ranks that ended by themselves ended too soon."""
+    ended = trial.in_step < trial.steps and all(rank.ending.how == "returned" for rank in trial.ranks)
+    return _too_many_alone(trial) if ended and trial.alone.ending.how == "stopped" else 0
+
+
 def _why_steps_are_missing(trial: Trial) -> str:
     """Say why training that was asked for went unseen, unless the script simply has no more."""
     ranks, taken = trial.ranks, trial.in_step
@@ -130,14 +141,15 @@ def _why_steps_are_missing(trial: Trial) -> str:
         skips = [event for event in rank.happened("scaler-skip") if event.step == len(rank.steps)]
         if len(skips) > _MOST_OVERFLOWS or any(event.detail for event in skips):
             return f"after step {taken} the gradient is not finite, and the loss scaler skips every step that is left"
+        for event in (event for event in rank.happened("updated-by-hand") if event.step == len(rank.steps)):
+            return f"after step {taken} the script trains on at {event.site}, and changes the weights with no optimizer"
         if rank.happened("child-outlives"):
             return f"after step {taken} the script ended, and left a forked child running that kvproof cannot follow"
         if rank.ending.how == "stalled":
             return f"after step {taken} the script made {rank.ending.error} and no step"
     if any(rank.ending.how != "returned" or len(rank.steps) > taken for rank in ranks):
         return f"the ranks took only {taken} of {trial.steps} steps together"
-    # N ranks share out the steps of one device. Dropping each epoch's last batch costs them less than half of those.
-    if 2 * taken * trial.devices <= len(trial.alone.steps):
+    if _too_many_alone(trial) <= len(trial.alone.steps):
         return f"the ranks ended after {taken} steps, where one device takes {len(trial.alone.steps)} or more"
     return ""
 

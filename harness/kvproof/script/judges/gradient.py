@@ -161,6 +161,10 @@ def _gaps(trial: Trial, steps: list[Comparison], outcomes: list[Finding | Pass])
         yield Note(f"The gradients of {len(missed)} of {len(steps)} steps were not judged: {reason}.")
     if len(steps) < trial.in_step:
         yield _unjudged(trial, f"from step {len(steps) + 1}, the ranks' weights or gradients differ")
+    reported = [step for rank in trial.ranks for step in rank.steps]
+    held = {name for step in reported for name in step.gradient}  # ranks may share out the updates
+    if loose := dict.fromkeys(name for step in reported for name in step.updated_by_hand if name not in held):
+        yield _unjudged(trial, f"no optimizer holds {some(loose)}, which the script trains by hand")
 
 
 def judge(trial: Trial) -> Iterator[Outcome]:

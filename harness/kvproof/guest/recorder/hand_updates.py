@@ -1,0 +1,53 @@
+"""Notices weights that are trained with no optimizer's step, where no gradient can be compared."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import sites
+from .observer import Observer
+from .tensors import state_sketch, unwatched
+
+
+def _own_parts(tensors: dict[str, Any]) -> dict[str, str]:
+    """Sketch what this rank holds, since the others need not be at the same point."""
+    return {
+        name: state_sketch(tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor)
+        for name, tensor in tensors.items()
+    }
+
+
+class HandUpdates:
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._models, self._tape = observer, observer.models, observer.tape
+        self._loose: dict[int, Any] = {}  # parameters that got a gradient while no optimizer held them
+        self._first: dict[int, str] = {}  # their sketches, when a step first saw them
+        self._most_passes = 0  # before any step so far
+        self._overdue: dict[str, str] = {}  # the weights, when a step should have come
+
+    def note_backward(self) -> None:
+        if self._observer.plan.role != "rank":
+            return
+        with self._tape.paused(), unwatched():
+            trained = self._models.trained()
+            held = set(map(id, trained.values()))
+            called = (tensor for module in self._models.used.values() for tensor in module.parameters())
+            self._loose.update({id(each): each for each in called if each.grad is not None and id(each) not in held})
+            extra = self._tape.micro - self._most_passes
+            if self._tape.window and extra > 0 and not extra & (extra - 1):  # at 1, 2, 4 and so on, to bound the cost
+                earlier, self._overdue = self._overdue, _own_parts(trained)
+                if earlier and earlier != self._overdue:
+                    self._observer.channel.send(
+                        "event", what="updated-by-hand", step=self._tape.window, site=sites.site()
+                    )
+
+    def at_step(self) -> tuple[dict[str, str], list[str]]:
+        """Return the sketches of the loose parameters, and the names of those that nothing but the script moves."""
+        self._most_passes, self._overdue = max(self._most_passes, self._tape.micro), {}
+        loose = self._models.untrained_among(self._loose) if self._loose else {}
+        sketches = {name: state_sketch(tensor) for name, tensor in loose.items()}
+        moved = [name for name, now in sketches.items() if self._first.setdefault(id(loose[name]), now) != now]
+        # An optimizer may hold copies in their place, such as float32 ones, and then it gets their gradients.
+        if moved and sum(loose[name].numel() for name in moved) <= self._models.elements_in_no_called_model():
+            moved = []
+        return sketches, moved
