@@ -36,6 +36,8 @@ def _software(run: Run) -> Iterator[tuple[str, str]]:
             yield "the uncommitted changes", machine.uncommitted or "none"
     for name, target in machine.targets.items():
         yield f"target {name}: driver", target.driver
+        for role, content in target.files.items():
+            yield f"target {name}: the content of its {role} file", content
         yield f"target {name}: Python", ".".join(target.python.split(".")[:2])
         for package, version in target.packages.items():
             yield f"target {name}: package {package}", version

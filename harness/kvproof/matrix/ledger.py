@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -12,8 +13,19 @@ from msgspec.structs import replace
 from kvproof.archive.evidence import attach_evidence
 from kvproof.matrix.bench import Outcome
 from kvproof.matrix.plan import Plan
-from kvproof.matrix.targets import Prepared
+from kvproof.matrix.targets import Prepared, is_file_name
+from kvproof.model.cell import Target
 from kvproof.model.record import WORST_FIRST, Result, Run, RunRecord, TargetEnvironment
+from kvproof.model.storage import digest
+
+
+def _files_of(target: Target) -> dict[str, str]:
+    files = {}
+    for role, name in (("driver", target.driver), ("fault", target.fault)):
+        if is_file_name(name):
+            with suppress(OSError):  # the cells that need it will say so
+                files[role] = digest(Path(name).read_bytes())[:12]
+    return files
 
 
 def _environment_of(prepared: Prepared) -> TargetEnvironment:
@@ -32,6 +44,7 @@ def _environment_of(prepared: Prepared) -> TargetEnvironment:
         gpus=description.gpus,
         packages=description.packages,
         conventions=conventions,
+        files=_files_of(prepared.target),
     )
 
 
@@ -44,6 +57,7 @@ class Ledger:
         self.due = set(self.cells)  # pytest's own selection may narrow it
         self.notes = list(plan.notes)
         self._run = run
+        self._targets = {name: _environment_of(prepared) for name, prepared in plan.prepared.items()}
         self._outcomes: dict[str, Outcome] = {}
 
     def add(self, outcome: Outcome) -> None:
@@ -70,12 +84,11 @@ class Ledger:
         outcomes = [self._outcomes[cell.id] for cell in ordered]
         files = {it.result.id: (_file_name(it.result), f"{it.evidence}\n".encode()) for it in outcomes if it.evidence}
         results = attach_evidence([outcome.result for outcome in outcomes], files, out)
-        targets = {name: _environment_of(prepared) for name, prepared in plan.prepared.items()}
         run = replace(
             self._run,
             name=plan.config.name,
             seed=plan.config.seed,
-            environment=replace(self._run.environment, targets=targets),
+            environment=replace(self._run.environment, targets=self._targets),
             duration_s=round(time.time() - self._run.started_at.timestamp(), 3),
             fault=os.path.basename(plan.fault) or None,
             # What pytest's own selection leaves of the other shards' worlds is not known here.

@@ -91,6 +91,7 @@ class TargetEnvironment(Struct, kw_only=True):
     gpus: int = 0
     packages: dict[str, str] = field(default_factory=dict)
     conventions: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # a digest of the user's "driver" and "fault" file, if any
 
 
 class Environment(Struct, kw_only=True):

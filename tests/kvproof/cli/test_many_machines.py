@@ -114,6 +114,19 @@ def test_the_record_that_a_refused_shard_leaves_is_stale_until_it_runs_again(kvp
         assert kvproof("merge", "part-1", "part-2", "--out", "joined").status == 0
 
 
+@pytest.mark.parametrize("role", ["driver", "fault"])
+def test_shards_between_which_a_file_was_edited_are_unlike_outside_a_repository_too(kvproof, project, role):
+    files = {"driver": project.driver, "fault": project.folder / "fault.py"}
+    files["fault"].write_text("def plant():\n    pass\n")
+    assert [run_shard(kvproof, index, "--fault", "fault.py") for index in (1, 2)] == [0, 0]
+    assert kvproof("merge", "part-1", "part-2", "--out", "joined").status == 0
+
+    files[role].write_text(files[role].read_text() + "EDITED = True\n")
+    assert run_shard(kvproof, 2, "--fault", "fault.py") == 0
+    ran = kvproof("merge", "part-1", "part-2", "--out", "joined")
+    assert (ran.status, f"the content of its {role} file" in ran.out) == (3, True)
+
+
 def test_shards_of_configs_that_judge_differently_are_refused(kvproof, project):
     assert run_shard(kvproof, 1) == 0
     for change in ('variables = { FUSED = "1" }', '[[known]]\ncells = "*"\ncause = "wrong-sum"\nreason = "old"'):
