@@ -71,9 +71,9 @@ def main(arguments: argparse.Namespace) -> int:
 
     from kvproof.model.record import exit_status
     from kvproof.report import publish, retract, terminal
-    from kvproof.script.answer import describe
     from kvproof.script.interpreter import Interpreter
-    from kvproof.script.study import study
+    from kvproof.script.run import run_checks
+    from kvproof.script.terminal import describe
 
     options = _configured(arguments.config)
     for name, read in _READERS.items():
@@ -84,7 +84,7 @@ def main(arguments: argparse.Namespace) -> int:
     archive = Path(arguments.archive) if arguments.archive else None
     retract(out, archive=archive)
     with Interpreter(asked) as interpreter:
-        record = study(asked, interpreter, announce=lambda doing: print(f"kvproof: {doing}", file=sys.stderr))
+        record = run_checks(asked, interpreter, announce=lambda doing: print(f"kvproof: {doing}", file=sys.stderr))
     triage = publish(record, out, archive=archive)
     console = Console(file=sys.stdout, soft_wrap=True, highlight=False, markup=False, emoji=False)
     console.print(*describe(record), sep="\n")

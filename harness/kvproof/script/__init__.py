@@ -35,7 +35,7 @@ def check(
     """
     from kvproof.report import publish, retract
     from kvproof.script.interpreter import Interpreter
-    from kvproof.script.study import study
+    from kvproof.script.run import run_checks
 
     request = Request(
         script=os.fspath(script),
@@ -54,7 +54,7 @@ def check(
     if out is not None:
         retract(Path(out))
     with Interpreter(request) as interpreter:
-        record = study(request, interpreter)
+        record = run_checks(request, interpreter)
     if out is not None:
         publish(record, Path(out))
     return record
@@ -65,7 +65,7 @@ def assert_passes(record: RunRecord) -> None:
 
     That includes a script whose gradients could not be judged. A `warn` does not raise.
     """
-    from kvproof.script.answer import describe
+    from kvproof.script.terminal import describe
 
     __tracebackhide__ = True
     if exit_status(result.verdict for result in record.results):

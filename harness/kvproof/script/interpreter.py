@@ -6,13 +6,15 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 
 from kvproof.execution.jobs import outside_any_job
 from kvproof.execution.processes import Process, describe_exit, tail
 from kvproof.execution.scratch import scratch_folder
+from kvproof.guest.protocol import lower
+from kvproof.guest.protocol.script import Plan
 from kvproof.model.errors import CannotTell, UsageError
 from kvproof.model.storage import write_atomically
 from kvproof.script.protection import Protection
@@ -80,10 +82,10 @@ class Interpreter:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def replace_processes(self, plans: Sequence[dict[str, Any]]) -> None:
+    def replace_processes(self, plans: Sequence[Plan]) -> None:
         """End the processes of the last call, start one for each plan, and wait until that is done."""
         file = self.scratch / f"request.{self._requests}.json"
-        write_atomically(file, json.dumps(plans))
+        write_atomically(file, json.dumps(plans, default=lower))
         self._requests += 1
         self._wait_until(lambda: not file.exists(), "import the script's libraries")
 

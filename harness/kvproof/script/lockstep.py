@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from kvproof.script.watch import Watch
+from kvproof.script.process_monitor import ProcessMonitor
 
 _AFTER_CUT_S = 60.0  # for what a script does between two epochs
 _AFTER_CRASH_S = 1.0  # for the other ranks to say where they are
@@ -12,24 +12,26 @@ _AFTER_CRASH_S = 1.0  # for the other ranks to say where they are
 class Lockstep:
     """Frees the tape as the replays pass it, and ends the processes that will never finish."""
 
-    def __init__(self, tape: Path, ranks: list[Watch], replays: list[Watch], deadline_s: float) -> None:
+    def __init__(
+        self, tape: Path, ranks: list[ProcessMonitor], replays: list[ProcessMonitor], deadline_s: float
+    ) -> None:
         self._tape, self._ranks, self._replays, self._deadline_s = tape, ranks, replays, deadline_s
 
     def advance(self) -> bool:
         """Take in what has happened. Return whether any process is still worth waiting for."""
         everyone = self._ranks + self._replays
-        if [watch for watch in everyone if watch.read()]:
-            for watch in everyone:
-                watch.unblock()
+        if [monitor for monitor in everyone if monitor.read()]:
+            for monitor in everyone:
+                monitor.unblock()
         self._end_replays_that_starve()
         self._free_tape()
-        self._end_ranks_that_are_stuck(time.monotonic() - max(watch.progress_at for watch in everyone))
-        return not all(watch.ended for watch in everyone)
+        self._end_ranks_that_are_stuck(time.monotonic() - max(monitor.progress_at for monitor in everyone))
+        return not all(monitor.ended for monitor in everyone)
 
     def _end_replays_that_starve(self) -> None:
         """A replay can go no further than a rank that has ended, or that waits for one that is far behind."""
         last = min((len(rank.trace.steps) for rank in self._ranks if rank.ended), default=None)
-        stuck = all(watch.ended or watch.blocked for watch in self._ranks + self._replays)
+        stuck = all(monitor.ended or monitor.blocked for monitor in self._ranks + self._replays)
         deadlock = stuck and any(rank.beat.waiting and not rank.ended for rank in self._ranks)
         for replay in self._replays:
             if deadlock or (last is not None and len(replay.trace.steps) >= last):
@@ -44,7 +46,7 @@ class Lockstep:
             if window.isdigit() and (passed is None or int(window) < passed):
                 file.unlink()
 
-    def _hang(self, running: list[Watch]) -> bool:
+    def _hang(self, running: list[ProcessMonitor]) -> bool:
         """Ranks that are all in one collective are most likely in a slow one, so they get far longer."""
         if not all(rank.blocked and not rank.beat.waiting for rank in running):
             return False
@@ -68,5 +70,5 @@ class Lockstep:
                     rank.progress_at = time.monotonic()
         else:
             return
-        for watch in running:
-            watch.give_up(how)
+        for monitor in running:
+            monitor.give_up(how)

@@ -13,8 +13,8 @@ from kvproof.model.passing import Pass, conclude
 from kvproof.model.record import WORST_FIRST, Result, Verdict
 from kvproof.script.judges import completion, data, gradient, lifecycle, order, replicas, schedule
 from kvproof.script.judges.finding import Finding, NeedsMore, Note, Outcome, skipped, some
-from kvproof.script.recording import Trial
 from kvproof.script.request import Request
+from kvproof.script.trial import Trial
 
 COMPLETION = "protocol.completion"
 JUDGES: dict[str, Callable[[Trial], Iterator[Outcome]]] = {
@@ -31,7 +31,7 @@ JUDGES: dict[str, Callable[[Trial], Iterator[Outcome]]] = {
 
 def consult(check: str, trial: Trial) -> list[Outcome]:
     """Raises `NeedsMore` as the judge does. A fault in one judge must not cost the others' findings."""
-    traces = (trial.alone, *trial.ranks, trial.joint)
+    traces = (trial.baseline, *trial.ranks, trial.joined_replay)
     if hooks := {gap.hook: None for trace in traces for gap in trace.gaps if check in (gap.checks or [COMPLETION])}:
         message = f"kvproof cannot watch this release of the script's libraries, which lacks {some(hooks)}"
         return [Finding("error", "missing-hook", message)]

@@ -9,7 +9,7 @@ import pytest
 from kvproof.model.passing import Pass, conclude
 from kvproof.model.record import Environment, TargetEnvironment
 from kvproof.report import passes, publish, terminal
-from kvproof.script.answer import describe
+from kvproof.script.terminal import describe
 
 ARGUMENTS = "--hook 'a b'"
 

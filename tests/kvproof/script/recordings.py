@@ -1,15 +1,16 @@
 """Made-up recordings, and the results that kvproof gives them."""
 
-import msgspec
 import numpy as np
 
+from kvproof.guest.protocol.script import Occurrence
 from kvproof.guest.recorder import tally
-from kvproof.script.recording import Event, Step, Tally, Trace, Trial
+from kvproof.script.recording import Step, Trace
 from kvproof.script.request import Request
+from kvproof.script.trial import Trial
 from kvproof.script.verdicts import JUDGES, Verdicts, consult
 
 STEPS = 6
-INIT = [Event(what="init", site="train.py:3")]
+INIT = [Occurrence(what="init", site="train.py:3")]
 
 
 def sketches(vector):
@@ -27,11 +28,11 @@ def trial_of(devices, on_ranks, on_one, *, solos=True, noise=1e-7, joint=None, *
     due = on_one(own)
     return Trial(
         steps=STEPS,
-        alone=trace(due),
+        baseline=trace(due),
         ranks=[trace(on_ranks(own), **fields) for _ in range(devices)],
-        joint=trace(due, **{"micro_due": 1, **(joint or {})}),
-        nudged=trace(due + noise * rng.normal(size=due.shape)),
-        solos=[trace(each) for each in own] if solos else [],
+        joined_replay=trace(due, **{"micro_due": 1, **(joint or {})}),
+        perturbed_replay=trace(due + noise * rng.normal(size=due.shape)),
+        rank_replays=[trace(each) for each in own] if solos else [],
     )
 
 
@@ -40,10 +41,10 @@ def mean(own):
 
 
 def tally_of(values, size=0):
-    """Count with the recorder's own tally, and read it as kvproof does."""
+    """Count with the recorder's own tally."""
     counted = tally.Tally(size)
     counted.add(values)
-    return msgspec.json.decode(msgspec.json.encode(counted.report()), type=Tally)
+    return counted.report()
 
 
 def verdicts_of(trial, *checks, intended=()):

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from unittest import mock
 
-from kvproof.script.answer import describe
 from kvproof.script.interpreter import Interpreter
 from kvproof.script.request import Request
-from kvproof.script.study import study
+from kvproof.script.run import run_checks
+from kvproof.script.terminal import describe
 
 HERE = Path(__file__).parent
 DROPOUT_INSIDE = ["attention", "recurrent"]  # the arguments of cards/dropout_inside.py
@@ -27,7 +27,7 @@ def checker(python, folder, *, imports="", **variables):
             text = text.replace(old, new)
         file.write_text(text)
         with mock.patch.dict(os.environ, variables):
-            record = study(Request(script=str(file), python=str(python), **{"steps": 2, **options}), interpreter)
+            record = run_checks(Request(script=str(file), python=str(python), **{"steps": 2, **options}), interpreter)
         print(*(line.plain for line in describe(record)), sep="\n")
         return record
 

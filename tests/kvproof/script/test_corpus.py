@@ -12,16 +12,16 @@ from pathlib import Path
 
 import pytest
 
-from kvproof.script.answer import describe
 from kvproof.script.interpreter import Interpreter
 from kvproof.script.request import Request
-from kvproof.script.study import study
+from kvproof.script.run import run_checks
+from kvproof.script.terminal import describe
 
 pytestmark = pytest.mark.frameworks
 
 CORPUS = Path(__file__).with_name("corpus")
-LISTS = ["cases.toml", "later.toml"] if "KVPROOF_CORPUS" in os.environ else ["cases.toml"]
-CASES = {name: case for file in LISTS for name, case in tomllib.loads((CORPUS / file).read_text()).items()}
+LISTS = [file for file in sorted(CORPUS.glob("*.toml")) if file.name != "later.toml" or "KVPROOF_CORPUS" in os.environ]
+CASES = {name: case for file in LISTS for name, case in tomllib.loads(file.read_text()).items()}
 DEVICES, STEPS = os.environ.get("KVPROOF_CORPUS", "2:6").split(":")
 OTHER_PYTHON = os.environ.get("KVPROOF_CORPUS_PYTHON")
 PINNED = ("transformers==5.27.1", "accelerate==1.16.0", "lightning==2.6.6")
@@ -55,7 +55,7 @@ def test_the_verdict_and_the_cause_are_right(name, shared, tmp_path):
     (tmp_path / "train.py").write_text(text)
     options = {key: case[key] for key in ("cpu", "arguments") if key in case}
     devices, steps = list(map(int, DEVICES.split(","))), max(int(STEPS), case.get("steps", 0))
-    record = study(
+    record = run_checks(
         Request(script=str(tmp_path / "train.py"), python=str(python), devices=devices, steps=steps, **options),
         interpreter,
     )

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from kvproof.guest.protocol.epochs import Epoch
 from kvproof.guest.recorder import tally
 from kvproof.script.judges.finding import NeedsPatience
-from kvproof.script.recording import Epoch, Step, Trace, Trial
+from kvproof.script.recording import Step, Trace
+from kvproof.script.trial import Trial
 
 from .recordings import INIT, notes, result, tally_of, verdict
 
@@ -31,7 +33,7 @@ def fed(step, rank):
 
 
 def trial_on(alone, *ranks, **fields):
-    return Trial(steps=1, alone=alone, ranks=list(ranks), **fields)
+    return Trial(steps=1, baseline=alone, ranks=list(ranks), **fields)
 
 
 @pytest.mark.parametrize("bits", [101, 0])
@@ -51,7 +53,7 @@ def trial_on(alone, *ranks, **fields):
     ],
 )
 def test_an_epoch_serves_each_sample_once_but_for_padding(shards, cause, bits):
-    trial = Trial(steps=1, alone=served(range(101), bits=bits), ranks=[served(shard, bits=bits) for shard in shards])
+    trial = Trial(steps=1, baseline=served(range(101), bits=bits), ranks=[served(shard, bits=bits) for shard in shards])
     assert result(COVERAGE, trial).cause == cause
 
 
@@ -68,7 +70,7 @@ def test_an_epoch_serves_each_sample_once_but_for_padding(shards, cause, bits):
 )
 def test_ranks_that_slice_their_batches_must_load_them_all(shards, on_one, on_ranks, cause):
     ranks = [replace(served(shard), steps=[fed(on_ranks, rank)]) for rank, shard in enumerate(shards)]
-    trial = Trial(steps=1, alone=replace(served(range(100)), steps=[on_one]), ranks=ranks)
+    trial = Trial(steps=1, baseline=replace(served(range(100)), steps=[on_one]), ranks=ranks)
     assert result(COVERAGE, trial).cause == cause
 
 
@@ -82,13 +84,13 @@ def test_ranks_that_slice_their_batches_must_load_them_all(shards, on_one, on_ra
 )
 def test_a_stream_that_is_as_long_on_each_rank_as_on_one_device_is_doubted(size, fields, due, noted):
     ranks = [streamed(range(1000 * rank, 1000 * rank + size), fields=own) for rank, own in enumerate(fields, 1)]
-    trial = Trial(steps=1, alone=streamed(range(100), fields=fields[0]), ranks=ranks)
+    trial = Trial(steps=1, baseline=streamed(range(100), fields=fields[0]), ranks=ranks)
     assert (verdict(COVERAGE, trial)[0], "would not be seen" in notes(COVERAGE, trial)) == (due, noted)
 
 
 def test_only_a_shuffled_order_must_change():
     def judged(first, second, **fields):
-        return verdict("data.order", Trial(steps=1, alone=Trace(), ranks=[served(first, second, **fields)] * 2))
+        return verdict("data.order", Trial(steps=1, baseline=Trace(), ranks=[served(first, second, **fields)] * 2))
 
     one, other = (np.random.default_rng(seed).permutation(20).tolist() for seed in (0, 1))
     assert judged(one, other, shuffles=True) == judged(range(20), range(20)) == ("pass", None)

@@ -5,8 +5,11 @@ import json
 
 import pytest
 
+from kvproof.guest.protocol import lower
+from kvproof.guest.protocol.events import Update
+from kvproof.guest.protocol.script import Beat, Ending
 from kvproof.script.lockstep import Lockstep
-from kvproof.script.watch import Watch
+from kvproof.script.process_monitor import ProcessMonitor
 
 
 class Job:
@@ -14,12 +17,15 @@ class Job:
         self.folder, self.sent = folder, collections.Counter()
         for part in ("inbox", "tape"):
             (folder / part).mkdir()
-        self.ranks, self.replay = [Watch(folder, "rank0"), Watch(folder, "rank1")], Watch(folder, "joint")
+        self.ranks, self.replay = (
+            [ProcessMonitor(folder, "rank0"), ProcessMonitor(folder, "rank1")],
+            ProcessMonitor(folder, "joint"),
+        )
         self.lockstep = Lockstep(folder / "tape", self.ranks, [self.replay], deadline_s=3600)
 
-    def send(self, name, kind, **fields):
+    def send(self, name, message):
         (self.folder / "inbox" / f"{name}.process.{self.sent[name]:09}.json").write_text(
-            json.dumps({"kind": kind} | fields)
+            json.dumps(message, default=lower)
         )
         self.sent[name] += 1
 
@@ -27,7 +33,7 @@ class Job:
         for beat in range(beats):
             for rank, collective in enumerate(collectives):
                 (self.folder / f"rank{rank}.collective").write_text(collective)
-                self.send(f"rank{rank}", "beat", communicating=True, cpu_s=beat * cpu_s)
+                self.send(f"rank{rank}", Beat(communicating=True, cpu_s=beat * cpu_s))
             self.lockstep.advance()
         return [rank.trace.ending.how for rank in self.ranks if rank.ended]
 
@@ -42,7 +48,7 @@ def test_idle_ranks_in_different_collectives_hang(job):
 
 
 def test_a_rank_that_waits_for_one_that_has_finished_hangs(job):
-    job.send("rank1", "end", how="returned")
+    job.send("rank1", Ending("returned"))
     assert job.endings_after(8, ["barrier number 5"]) == ["hung", "returned"]
 
 
@@ -59,9 +65,9 @@ def test_a_window_is_deleted_once_the_replay_has_passed_it(job):
     tape = job.folder / "tape"
     for name in ("0.weights", "0.rank0", "1.weights"):
         (tape / name).touch()
-    job.send("joint", "step")
+    job.send("joint", Update())
     job.lockstep.advance()
     assert [file.name for file in tape.iterdir()] == ["1.weights"]
-    job.send("joint", "end", how="crashed")
+    job.send("joint", Ending("crashed"))
     job.lockstep.advance()
     assert [file.name for file in tape.iterdir()] == ["closed"]

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from kvproof.guest.protocol.script import Ending, Gap, Occurrence
 from kvproof.model.record import exit_status
-from kvproof.script.recording import Ending, Event, Gap, Step, Trace, Trial
+from kvproof.script.recording import Step, Trace
+from kvproof.script.trial import Trial
 from kvproof.script.verdicts import JUDGES
 
 from .recordings import INIT, STEPS, mean, notes, result, sketches, trial_of, verdict, verdicts_of
@@ -16,7 +18,7 @@ NOT_JUDGED, DIFFERS = ("error", "gradients-not-judged"), ("fail", "gradient-diff
 
 def healthy(on_one=mean, **fields):
     trial = trial_of(2, mean, on_one, **fields)
-    for number, run in enumerate((*trial.ranks, trial.alone, trial.joint)):
+    for number, run in enumerate((*trial.ranks, trial.baseline, trial.joined_replay)):
         for index, step in enumerate(run.steps):
             step.weights, step.state = sketches(np.full(48, index + 1.0)), sketches(np.ones(48))
             step.rates, step.rows = [0.1], [100 * number + index, 100 * number + 50]
@@ -43,7 +45,7 @@ def test_each_pass_says_what_it_compared():
 @pytest.mark.parametrize("check", [check for check in JUDGES if check not in (COMPLETION, "init.once")])
 def test_steps_that_show_nothing_pass_no_check(check, steps):
     empty = Trace(steps=steps, events=INIT)
-    trial = Trial(steps=STEPS, alone=empty, ranks=[empty] * 2, joint=empty, solos=[empty] * 2)
+    trial = Trial(steps=STEPS, baseline=empty, ranks=[empty] * 2, joined_replay=empty, rank_replays=[empty] * 2)
     assert verdict(check, trial)[0] in ("skip", "error")
     assert verdict(check, trial)[1] != "own-fault"
     assert status(trial) == 3
@@ -64,7 +66,7 @@ def test_a_judge_that_says_nothing_or_raises_is_an_error(monkeypatch, judge):
 def test_a_warning_or_an_intended_cause_does_not_hide_unjudged_steps(intended):
     trial = healthy(lambda own: own.sum(axis=0))
     assert status(trial, intended=intended) == 0
-    for replay in (trial.joint, *trial.solos):
+    for replay in (trial.joined_replay, *trial.rank_replays):
         del replay.steps[1:]
     assert verdict(GRADIENT, trial, intended=intended) == NOT_JUDGED
     found = verdicts_of(trial, intended=intended)
@@ -96,7 +98,7 @@ def test_an_intended_drift_does_not_hide_a_later_one():
 
 def test_each_cause_of_a_check_is_reported_once():
     trial = healthy()
-    trial.ranks[0].events = trial.ranks[1].events = [*INIT, Event(what="wrap-nested")]
+    trial.ranks[0].events = trial.ranks[1].events = [*INIT, Occurrence(what="wrap-nested")]
     assert notes("init.once", trial) == ""
     for rank in trial.ranks:
         rank.steps[1].gradient = {
@@ -114,7 +116,7 @@ def test_one_gradient_that_is_not_finite_never_passes(precision, value, index):
     trial = healthy(precision=[precision])
     spoil(trial.ranks, index, value)
     assert verdict(GRADIENT, trial) == DIFFERS
-    spoil([trial.joint, *trial.solos], index, value)
+    spoil([trial.joined_replay, *trial.rank_replays], index, value)
     assert verdict(GRADIENT, trial) == NOT_JUDGED
 
 
@@ -145,8 +147,8 @@ def test_an_optimizer_may_skip_an_overflow_by_itself():
 @pytest.mark.parametrize(("on_one_device", "expected"), [(False, DIFFERS), (True, ("pass", None))])
 def test_a_scaler_does_not_excuse_a_nan_that_one_device_lacks(on_one_device, expected):
     trial = healthy(precision=["float16"])
-    trial.ranks[1].events = [*INIT, Event(what="scaler-skip", step=2, detail="undefined")]
-    trial.ranks[1].steps[2].undefined, trial.joint.steps[2].undefined = True, on_one_device
+    trial.ranks[1].events = [*INIT, Occurrence(what="scaler-skip", step=2, detail="undefined")]
+    trial.ranks[1].steps[2].undefined, trial.joined_replay.steps[2].undefined = True, on_one_device
     assert verdict(GRADIENT, trial) == expected
 
 
@@ -162,9 +164,9 @@ def test_a_step_too_large_to_record_is_not_judged():
     [
         ({"ending": Ending(how="stalled", error="1024 backward passes")}, STEPS, "1024 backward passes and no step"),
         ({"ending": Ending(how="vanished")}, STEPS, "without returning"),
-        ({"events": [*INIT, Event(what="child-trains", site="t.py:9")]}, STEPS, "a child process steps"),
-        ({"events": [*INIT, Event(what="child-outlives")]}, STEPS, "left a forked child running"),
-        ({"events": [*INIT, *[Event(what="scaler-skip", step=STEPS)] * 3]}, STEPS, "skips every step"),
+        ({"events": [*INIT, Occurrence(what="child-trains", site="t.py:9")]}, STEPS, "a child process steps"),
+        ({"events": [*INIT, Occurrence(what="child-outlives")]}, STEPS, "left a forked child running"),
+        ({"events": [*INIT, *[Occurrence(what="scaler-skip", step=STEPS)] * 3]}, STEPS, "skips every step"),
         ({"steps": [Step()] * 2}, STEPS, "only 2 of 30 steps together"),
         ({}, 30, "where one device takes 30"),
     ],
@@ -173,7 +175,7 @@ def test_training_that_ends_unseen_is_not_judged(change, alone, words):
     trial = replace(healthy(), steps=30)
     assert "ended after 6 of the 30 steps" in notes(COMPLETION, trial)
     assert verdict(COMPLETION, trial) == ("pass", None)
-    trial.ranks[1], trial.alone = replace(trial.ranks[1], **change), Trace(steps=[Step()] * alone)
+    trial.ranks[1], trial.baseline = replace(trial.ranks[1], **change), Trace(steps=[Step()] * alone)
     assert verdict(COMPLETION, trial) == ("error", "steps-not-judged")
     assert words in result(COMPLETION, trial).message
 
@@ -204,7 +206,7 @@ APART, SHARED = {"weights": sketches(np.zeros(48))}, {"rows": [1, 2]}
 )
 def test_a_model_that_is_split_over_the_ranks_is_out_of_scope(on_all, on_rank_1, splits):
     trial = healthy(elements=48)
-    trial.alone.steps[0].elements = 48
+    trial.baseline.steps[0].elements = 48
     for rank, own in zip(trial.ranks, [on_all, on_all | on_rank_1], strict=True):
         rank.steps = [replace(step, **own) for step in rank.steps]
     assert (verdict(COMPLETION, trial) == ("error", "out-of-scope")) == splits
@@ -266,5 +268,5 @@ def test_float32_on_a_card_has_the_tolerance_of_float32():
 )
 def test_in_16_bits_a_difference_that_rounding_made_at_another_step_is_no_failure(precision, error, expected):
     trial = trial_of(2, lambda own: mean(own) + error, mean, precision=[precision])
-    trial.nudged.steps[0] = trial_of(2, mean, mean, noise=0.06).nudged.steps[0]
+    trial.perturbed_replay.steps[0] = trial_of(2, mean, mean, noise=0.06).perturbed_replay.steps[0]
     assert verdict(GRADIENT, trial) == expected

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import kernels, sites
+from . import kernels, source_lines
 from .census import VISIBLE
 from .patching import replace_references, wrap
 from .placement import Placement, constant, replace_class, tell_script
@@ -84,7 +84,7 @@ def _redirect_calls() -> list[Any]:
 
 def _count(visibility: _Visibility, world: int, _: Callable[[], int]) -> int:
     """torch itself visits the cards that it counts, so it gets the truth, but where it forms a group for each node."""
-    module = next(sites.frames()).f_globals.get("__name__", "")
+    module = next(source_lines.frames()).f_globals.get("__name__", "")
     visits = module.partition(".")[0] == "torch" and module not in _GROUPING_BY_NODE
     return 0 if visibility.hidden else 1 if visits else world
 

@@ -11,7 +11,10 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from kvproof.guest.protocol import Message, lower
+from kvproof.guest.protocol.script import Ending
 
 _POLL_S = 0.01
 
@@ -29,10 +32,10 @@ class Channel:
         """Whether this is a process that the script forked. It never speaks for its parent."""
         return os.getpid() != self._pid
 
-    def send(self, kind: str, **fields: Any) -> None:
+    def send(self, message: Message) -> None:
         if self.in_child:
             return
-        text = json.dumps({"kind": kind, **fields}, default=str, ensure_ascii=False)
+        text = json.dumps(message, default=lower, ensure_ascii=False)
         with self._lock:
             path = self._inbox / f"{self._name}.{self._sender}.{next(self._numbers):09}"
             path.write_bytes(text.encode(errors="backslashreplace").replace(b"\\udc", b"\\\\udc"))
@@ -49,7 +52,7 @@ class Channel:
             time.sleep(_POLL_S)
         self.waiting = False
 
-    def end(self, how: str, *, status: int = 0, **fields: Any) -> NoReturn:
+    def end(self, ending: Ending, *, status: int = 0) -> NoReturn:
         """Report the end of the run, then stay alive, so that a rank left waiting hangs as it would on GPUs.
 
         A forked child just exits with `status`, for which its parent may be waiting.
@@ -59,6 +62,6 @@ class Channel:
                 stream.flush()  # type: ignore[union-attr]
         if self.in_child:
             os._exit(status)
-        self.send("end", how=how, **fields)
+        self.send(ending)
         while True:
             time.sleep(60)

@@ -10,7 +10,9 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import sites
+from kvproof.guest.protocol.script import Occurrence
+
+from . import source_lines
 from .observer import Observer
 from .patching import wrap
 
@@ -32,14 +34,14 @@ class Children:
 
     def _fork(self, original: Callable[[], int]) -> int:
         child = original()
-        if child and sites.called_by_user():
+        if child and source_lines.called_by_user():
             self._forked.append(child)
         return child
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         if self._observer.channel.in_child:
             shares = _parameters([optimizer]) & _parameters(self._inherited)
-            self._observer.channel.mark("child-trains" if shares else "child-trains-another", sites.site())
+            self._observer.channel.mark("child-trains" if shares else "child-trains-another", source_lines.site())
 
     def wait(self) -> None:
         """Give the children that the script left running a moment, since one may go on with the training."""
@@ -48,7 +50,7 @@ class Children:
             with contextlib.suppress(ChildProcessError):  # the script has waited for it
                 while not os.waitpid(child, os.WNOHANG)[0]:
                     if time.monotonic() > deadline:
-                        self._observer.channel.send("event", what="child-outlives")
+                        self._observer.channel.send(Occurrence("child-outlives"))
                         return
                     time.sleep(_POLL_S)
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import sites
+from . import source_lines
 from .joining import batch_dimension, blocks, concatenated, same
 from .observer import Observer
 from .patching import after_import, by_name, wrap
@@ -34,7 +34,7 @@ def _is_data(tensor: Any) -> bool:
 def _variables() -> dict[Any, Any]:
     """Return the data in the variables of the script's running functions."""
     found: dict[int, tuple[Any, Any]] = {}
-    for frame in sites.users_frames():
+    for frame in source_lines.users_frames():
         for name, value in sorted(frame.f_locals.items()):
             if isinstance(value, torch.Tensor) or (isinstance(value, (tuple, list, dict)) and len(value) <= 16):
                 for position, tensor in enumerate(tensors_in(value, depth=1)):
@@ -205,7 +205,7 @@ class Forward(TorchFunctionMode):
             self._observer.trainings += 1
             self._enter(name, data)
             return call
-        key = self._tape.key("meeting", name, sites.site())
+        key = self._tape.key("meeting", name, source_lines.site())
         with self._tape.paused():
             if self._tape.recording:
                 sizes = {len(tensor) for tensor in learned if not tensor.is_leaf}
@@ -242,7 +242,7 @@ class Forward(TorchFunctionMode):
         if self._observer.active and self in torch.overrides._get_current_function_mode_stack():
             with self._tape.paused():
                 if call["input"].requires_grad:
-                    seen.sites["loss"] = sites.site()
+                    seen.sites["loss"] = source_lines.site()
                     weights = call.get("weight")
                     seen.class_weights |= weights is not None and bool(weights.min() != weights.max())
                     if call.get("reduction", "mean") == "mean" and not call["target"].is_floating_point():

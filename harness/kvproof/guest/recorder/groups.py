@@ -14,7 +14,9 @@ import torch
 import torch.distributed as distributed
 from torch.distributed import algorithms, device_mesh, distributed_c10d
 
-from . import collectives, sites
+from kvproof.guest.protocol.script import Ending, Occurrence
+
+from . import collectives, source_lines
 from .observer import Observer
 from .patching import by_name, wrap
 from .tape import Reader
@@ -49,8 +51,8 @@ class Groups:
         if self._plan.cpu or self._plan.cards:
             collectives.install()
 
-    def _event(self, what: str, **fields: Any) -> None:
-        self._observer.channel.send("event", what=what, site=sites.site(), step=self._observer.tape.window, **fields)
+    def _event(self, what: str, detail: str = "") -> None:
+        self._observer.channel.send(Occurrence(what, source_lines.site(), self._observer.tape.window, detail))
 
     def _noting(self, what: str) -> Callable[..., Any]:
         def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -73,8 +75,10 @@ class Groups:
         asked = {"world_size": plan.world, "rank": plan.rank}
         for name, given in asked.items():
             if call.get(name) not in (None, -1, given):
-                problem = f"it passes {name}={call[name]} to init_process_group at {sites.site()}, where {given} is due"
-                self._observer.channel.end("refused", status=1, error=problem)
+                problem = (
+                    f"it passes {name}={call[name]} to init_process_group at {source_lines.site()}, and not {given}"
+                )
+                self._observer.channel.end(Ending("refused", problem), status=1)
         self._event("init")
         _use_gloo(instead_of=call.get("backend"))
         original(backend="gloo", store=self._store(), timeout=_PATIENCE, **asked)
@@ -100,7 +104,7 @@ class Groups:
         work, tensor = original(*args, **kwargs), call["tensor"]
         sums = call.get("op", distributed.ReduceOp.SUM) == distributed.ReduceOp.SUM and work is None
         if sums and observer.active and not tape.micro and tensor.numel() == 1 and not tensor.requires_grad:
-            key = tape.key("count", sites.site())
+            key = tape.key("count", source_lines.site())
             with tape.paused():
                 if tape.recording and float(tensor).is_integer():
                     tape.put(key, tensor)

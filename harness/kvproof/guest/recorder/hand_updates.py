@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import sites
+from kvproof.guest.protocol.script import Occurrence
+
+from . import source_lines
 from .observer import Observer
 from .tensors import state_sketch, unwatched
 
 
-def _own_parts(tensors: dict[str, Any]) -> dict[str, str]:
+def _own_parts(tensors: dict[str, Any]) -> dict[str, bytes]:
     """Sketch what this rank holds, since the others need not be at the same point."""
     return {
         name: state_sketch(tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor)
@@ -21,9 +23,9 @@ class HandUpdates:
     def __init__(self, observer: Observer) -> None:
         self._observer, self._models, self._tape = observer, observer.models, observer.tape
         self._loose: dict[int, Any] = {}  # parameters that got a gradient while no optimizer held them
-        self._first: dict[int, str] = {}  # their sketches, when a step first saw them
+        self._first: dict[int, bytes] = {}  # their sketches, when a step first saw them
         self._most_passes = 0  # before any step so far
-        self._overdue: dict[str, str] = {}  # the weights, when a step should have come
+        self._overdue: dict[str, bytes] = {}  # the weights, when a step should have come
 
     def note_backward(self) -> None:
         if self._observer.plan.role != "rank":
@@ -37,11 +39,9 @@ class HandUpdates:
             if self._tape.window and extra > 0 and not extra & (extra - 1):  # at 1, 2, 4 and so on, to bound the cost
                 earlier, self._overdue = self._overdue, _own_parts(trained)
                 if earlier and earlier != self._overdue:
-                    self._observer.channel.send(
-                        "event", what="updated-by-hand", step=self._tape.window, site=sites.site()
-                    )
+                    self._observer.channel.send(Occurrence("updated-by-hand", source_lines.site(), self._tape.window))
 
-    def at_step(self) -> tuple[dict[str, str], list[str]]:
+    def at_step(self) -> tuple[dict[str, bytes], list[str]]:
         """Return the sketches of the loose parameters, and the names of those that nothing but the script moves."""
         self._most_passes, self._overdue = max(self._most_passes, self._tape.micro), {}
         loose = self._models.untrained_among(self._loose) if self._loose else {}

@@ -23,7 +23,9 @@ from typing import Any
 import torch.multiprocessing
 from torch.distributed import device_mesh, distributed_c10d
 
-from . import sites
+from kvproof.guest.protocol.script import Occurrence
+
+from . import source_lines
 from .observer import Observer
 from .patching import after_import, by_name, wrap
 from .tensors import pickled, seed
@@ -79,7 +81,7 @@ class Launchers:
         original(owner, **options)
 
     def _note_change(self, name: str, old: Any, new: int) -> None:
-        self._observer.channel.send("event", what="changed", detail=f"{name} from {old} to {new}")
+        self._observer.channel.send(Occurrence("changed", detail=f"{name} from {old} to {new}"))
 
     def _resize(self, names: dict[str, Any], started: int) -> bool:
         """Set each variable that is named like a world size, and holds the script's own, to the real one."""
@@ -117,7 +119,7 @@ class Launchers:
             function = getattr(sys.modules["__main__"], getattr(function, "__name__", ""), function)
         scopes = [call, getattr(function, "__globals__", {})]
         for value in call.values():
-            if isinstance(value, argparse.Namespace) or sites.is_users(_file_of(value)):
+            if isinstance(value, argparse.Namespace) or source_lines.is_users(_file_of(value)):
                 scopes.append(getattr(value, "__dict__", {}))
             elif type(value) is dict:
                 scopes.append(value)
@@ -143,7 +145,7 @@ class Launchers:
     def _start(self, original: Callable[..., None], process: Any) -> None:
         """Hold back a process with an argument named like a rank. Only all of them together show which one is."""
         is_parent = not (self._inside or self._observer.channel.in_child or torch.distributed.is_initialized())
-        if is_parent and getattr(process, "_target", None) and sites.called_by_user():
+        if is_parent and getattr(process, "_target", None) and source_lines.called_by_user():
             named = [value for name, value in _arguments(process).items() if _RANK_NAME.fullmatch(name)]
             if any(type(value) is int for value in named):
                 self._held.append((process, original))
@@ -155,7 +157,7 @@ class Launchers:
         return original(*args, **kwargs)
 
     def _release_if_users(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._held and sites.called_by_user():
+        if self._held and source_lines.called_by_user():
             self.release()
         return original(*args, **kwargs)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import multiprocessing
-import pickle
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,8 +14,11 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from . import audit, outline, sites
-from .joining import fill, joined_batches, same
+from kvproof.guest.protocol import epochs
+from kvproof.guest.protocol.script import Occurrence
+
+from . import epoch_listing, outline, source_lines
+from .batches import collated_again
 from .observer import Observer
 from .patching import wrap
 from .tally import Tally
@@ -37,23 +39,6 @@ class _Parcel:
 
     def pin_memory(self) -> _Parcel:
         return _Parcel(torch.utils.data._utils.pin_memory.pin_memory(self.batch), self.samples, self.digests)
-
-
-def _collated_again(loader: Any, parts: list[Any]) -> Any:
-    batches = [pickle.loads(batch) for batch, _ in parts]
-    if len(batches) == 1:
-        return batches[0]
-    if any(samples is None for _, samples in parts):
-        return joined_batches(batches)
-    with random_state_kept():
-        joined = loader.collate_fn([sample for _, samples in parts for sample in pickle.loads(samples)])
-        again = [loader.collate_fn(pickle.loads(samples)) for _, samples in parts]
-    if any(not same(*pair) for pair in zip(tensors_in(again), tensors_in(batches))):
-        # The collation is random, as with masked tokens: keep its padding, and take the rest from the ranks.
-        for tensor, *pieces in zip(tensors_in(joined), *map(tensors_in, batches)):
-            fill(tensor, pieces)
-    pins = loader.pin_memory and torch.cuda.is_available()  # which may change the batch's type, as it did the ranks'
-    return torch.utils.data._utils.pin_memory.pin_memory(joined) if pins else joined
 
 
 class Epoch:
@@ -175,7 +160,7 @@ class Loaders:
         return indices
 
     def _iterate(self, original: Callable[..., Any], loader: Any) -> Any:
-        site = sites.site()
+        site = source_lines.site()
         datasets = self._datasets[site]
         if not any(loader.dataset is known for known in datasets):
             datasets.append(loader.dataset)
@@ -194,7 +179,7 @@ class Loaders:
         length = original(loader)
         if not self._tape.listening:
             return length
-        place = ("length", sites.site(), sites.place(next(sites.frames())))
+        place = ("length", source_lines.site(), source_lines.place(next(source_lines.frames())))
         key = self._tape.key(*place)
         if self._tape.recording:
             self._tape.put(key, length)
@@ -221,7 +206,7 @@ class Loaders:
             if recorded is None:
                 parcel = epoch.draw()
             else:
-                parcel = _Parcel(_collated_again(epoch.loader, recorded), None, []) if recorded else None
+                parcel = _Parcel(collated_again(epoch.loader, recorded), None, []) if recorded else None
             if self._tape.recording and not epoch.evaluates:
                 batch = parcel and pickled(parcel.batch)
                 if parcel is None or batch:
@@ -249,13 +234,13 @@ class Loaders:
         if not epochs or len({epoch.site for epoch in epochs}) < len(epochs):
             return False
         self._hurrying = True
-        self.audit()
-        self._observer.channel.send("event", what="epoch-cut", step=self._tape.window)
+        self.list_epochs()
+        self._observer.channel.send(Occurrence("epoch-cut", step=self._tape.window))
         for epoch in epochs:
             epoch.cut = True
         return True
 
-    def audit(self) -> None:
+    def list_epochs(self) -> None:
         """Report what the training epochs hold, to their ends, without training."""
         plan, channel = self._observer.plan, self._observer.channel
         if not plan.listing_s or channel.in_child:
@@ -271,5 +256,5 @@ class Loaders:
                 # The ranks' epochs are all compared with one device's first.
                 is_compared = plan.role == "rank" or numbers[dataset] == 1
                 if (epoch.ended or at_site[epoch.site] <= _AUDITED_EPOCHS) and is_compared and not epoch.cut:
-                    found = audit.describe(epoch, numbers[dataset], plan, channel)
-                    channel.send("epoch", dataset=list(numbers).index(dataset), **found)
+                    found = epoch_listing.describe(epoch, numbers[dataset], plan, channel)
+                    channel.send(epochs.Epoch(dataset=list(numbers).index(dataset), **found))

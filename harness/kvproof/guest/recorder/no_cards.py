@@ -12,7 +12,7 @@ import torch
 import torch.distributed as distributed
 from torch.distributed import device_mesh
 
-from . import sites
+from . import source_lines
 from .patching import by_name, wrap
 from .placement import Placement, constant, replace_class, tell_script
 
@@ -77,7 +77,7 @@ def on_the_cpu(*, rank: int, world: int) -> Placement:
     replace_class(torch, "Generator", lambda device="cpu": generator(placement.moved(device)))
     wrap(torch, "load", _load_to_cpu)
     wrap(torch.Tensor, "record_stream", constant(None))
-    wrap(distributed, "is_nccl_available", lambda original: sites.called_by_user() or original())
+    wrap(distributed, "is_nccl_available", lambda original: source_lines.called_by_user() or original())
     wrap(device_mesh, "DeviceMesh.__init__", _mesh_on_cpu)
     wrap(torch.nn.SyncBatchNorm, "forward", _synchronised_batch_norm)
     wrap(torch.nn.parallel, "DistributedDataParallel._passing_sync_batchnorm_handle", constant(None), needed_by=())

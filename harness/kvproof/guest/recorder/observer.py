@@ -2,44 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kvproof.guest.protocol.events import Increment
+from kvproof.guest.protocol.script import Plan
+
 from . import cards
 from .channel import Channel
 from .tape import Reader, Tape, Writer
 from .tensors import state_sketch, unwatched
 from .weights import Models
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What kvproof asks of one process."""
-
-    name: str
-    role: str  # "alone", "rank" or "replay"
-    folder: str
-    log: str
-    script: str
-    module: str
-    arguments: list[str]
-    rank: int
-    world: int
-    steps: int
-    seed: int
-    cpu: bool
-    cards: tuple[str, ...]  # those that the server found; none with `cpu`
-    position: int  # among the processes of its run
-    variables: dict[str, str]  # what a launcher would set
-    replayed: list[int]
-    micro_alone: int
-    nudge: bool
-    detail: bool
-    listing_s: float  # of the CPU, for running a sampler to its end; 0 where no epoch need be listed
-    patient: bool  # the samples are read at length, since a quick look did not settle which rank has which
 
 
 @dataclass
@@ -50,8 +27,8 @@ class Seen:
     rows: list[int] = field(default_factory=list)
     losses: list[float | None] = field(default_factory=list)
     undefined: bool = False  # a loss or a gradient was not finite, and no loss scaler's factor explains it
-    increments: list[dict[str, dict[str, str]]] = field(default_factory=list)
-    before_clip: dict[str, str] = field(default_factory=dict)
+    increments: list[Increment] = field(default_factory=list)
+    before_clip: dict[str, bytes] = field(default_factory=dict)
     clip_is_finite: bool = False
     clip_micro: int = 0  # backward passes before the first clipping
     sites: dict[str, str] = field(default_factory=dict)
@@ -64,7 +41,7 @@ class Seen:
     curved: bool = False
     loss_unread: bool = False
     library: str = ""  # through which the script called backward
-    buffers: dict[str, str] = field(default_factory=dict)
+    buffers: dict[str, bytes] = field(default_factory=dict)
     shared_a_count: bool = False  # whole numbers were summed over the ranks before the first backward pass
     forward_gap: float | None = None
     forced: bool = False  # the model's inputs had to be replaced
@@ -96,7 +73,7 @@ class Observer:
         if plan.role == "rank":
             self.tape = Writer(folder / "tape", plan.rank, self.channel)
         elif plan.role == "replay":
-            self.tape = Reader(folder / "tape", plan.replayed, plan.micro_alone, self.channel)
+            self.tape = Reader(folder / "tape", plan.replayed, plan.baseline_micro_batches, self.channel)
         self.models = Models()
         self.seen = Seen()
         self.model_depth = 0
@@ -105,6 +82,7 @@ class Observer:
         self.trainings = 0
         self.operations = 0
         self.differentiated = False  # autograd has run since the last step
+        self.before_update: list[Callable[[Any], None]] = []  # each gets the optimizer, and may log events of its step
         self._begun = -1
 
     @property
@@ -134,7 +112,7 @@ class Observer:
 
     def take_weights(self) -> None:
         if isinstance(self.tape, Reader):
-            self.models.restore(self.tape.get_weights(), nudge=self.plan.nudge)
+            self.models.restore(self.tape.get_weights(), nudge=self.plan.perturb)
 
     def _is_sharded(self) -> bool:
         return any(hasattr(tensor, "full_tensor") for tensor in self.models.state().values())

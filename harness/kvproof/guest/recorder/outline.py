@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from . import sites
+from . import source_lines
 
 _LENGTH_NAME = re.compile(r"step|iter|total|t_max|update", re.I)
 _PURE = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.BinOp, ast.operator, ast.expr_context)
@@ -44,7 +44,7 @@ def _turns(iterated: Any, frame: FrameType) -> int:
 
 def loop_turns() -> int:
     """Return the turns of the innermost `for` around the running line, or 0 if they cannot be read."""
-    for frame in sites.users_frames():
+    for frame in source_lines.users_frames():
         loops = _loops(frame.f_code.co_filename)
         around = [loop for loop in loops if loop.body[0].lineno <= frame.f_lineno <= getattr(loop, "end_lineno", 0)]
         if around:
@@ -54,7 +54,7 @@ def loop_turns() -> int:
 
 def in_plain_loop() -> bool:
     """Say whether the running line starts a `for` that can only end when its loader does."""
-    frame = next(sites.users_frames(), None)
+    frame = next(source_lines.users_frames(), None)
     for loop in _loops(frame.f_code.co_filename) if frame else ():
         if frame and loop.lineno == frame.f_lineno:
             calls = [node for node in ast.walk(loop.iter) if isinstance(node, ast.Call)]
@@ -72,7 +72,7 @@ def _counts(names: dict[str, Any]) -> Iterator[tuple[str, int]]:
 def script_lengths() -> dict[str, int]:
     """Return the script's variables that may hold a number of steps, such as `total_steps` or `args.max_iters`."""
     found: dict[str, int] = {}
-    for frame in sites.users_frames():
+    for frame in source_lines.users_frames():
         for names in (frame.f_globals, frame.f_locals):
             found.update(_counts(names))
             for owner, value in list(names.items()):

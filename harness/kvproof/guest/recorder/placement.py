@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import sites
+from . import source_lines
 from .patching import wrap
 
 
@@ -64,7 +64,7 @@ def tell_script(name: str, answer: Callable[..., Any]) -> None:
     """Answer the script's own calls of a CUDA function. Libraries still get the truth."""
 
     def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return (answer if sites.called_by_user() else original)(*args, **kwargs)
+        return (answer if source_lines.called_by_user() else original)(*args, **kwargs)
 
     for module in (torch.cuda, getattr(torch, "accelerator", None)):
         wrap(module, name, around, needed_by=())
@@ -78,7 +78,7 @@ def replace_class(owner: Any, name: str, make: Callable[..., Any], *, for_librar
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             if cls is not stand_in:
                 return super().__call__(*args, **kwargs)
-            return (make if for_libraries or sites.called_by_user() else original)(*args, **kwargs)
+            return (make if for_libraries or source_lines.called_by_user() else original)(*args, **kwargs)
 
         def __instancecheck__(cls, value: Any) -> bool:
             return isinstance(value, original) if cls is stand_in else bool(super().__instancecheck__(value))

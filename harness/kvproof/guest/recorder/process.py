@@ -14,20 +14,24 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
 
-from . import cards, flex_attention, limits, no_cards, sites
+from kvproof.guest.protocol.script import Beat, Ending, Gap, Occurrence, Plan, Started
+
+from . import cards, flex_attention, limits, no_cards, source_lines
 from .census import Census
 from .children import Children
-from .draws import Operators
 from .forward import Forward
 from .groups import Groups
 from .launchers import Launchers
 from .loaders import Loaders
-from .observer import Observer, Plan
+from .observer import Observer
+from .operators import Operators
 from .patching import gaps, wrap
+from .schedules import Schedules
 from .steps import Steps
 from .tensors import seed, signs
 
@@ -40,11 +44,13 @@ signs(1)  # made before the fork, and so shared
 
 def _position(frames: list[tuple[str, int, str]]) -> dict[str, Any]:
     """Describe a stack by the user's lines and the innermost library line, outermost first."""
-    listed = [(file, line, name) for file, line, name in frames if not file.startswith((sites.RECORDER, "<"))]
-    shown = [frame for frame in listed[:-1] if sites.is_users(frame[0])] + listed[-1:]
+    listed = [(file, line, name) for file, line, name in frames if not file.startswith((source_lines.RECORDER, "<"))]
+    shown = [frame for frame in listed[:-1] if source_lines.is_users(frame[0])] + listed[-1:]
     return {
-        "stack": [f"{sites.short(file)}:{line} in {name}" for file, line, name in shown],
-        "site": next((f"{sites.short(file)}:{line}" for file, line, _ in shown[::-1] if sites.is_users(file)), ""),
+        "stack": [f"{source_lines.short(file)}:{line} in {name}" for file, line, name in shown],
+        "site": next(
+            (f"{source_lines.short(file)}:{line}" for file, line, _ in shown[::-1] if source_lines.is_users(file)), ""
+        ),
         "communicating": _is_communicating(frames),
     }
 
@@ -52,7 +58,7 @@ def _position(frames: list[tuple[str, int, str]]) -> dict[str, Any]:
 def _is_communicating(frames: list[tuple[str, int, str]]) -> bool:
     """Say whether the innermost code is a collective, or waits for one that was started earlier."""
     for file, line, _ in reversed(frames):
-        if sites.is_users(file):
+        if source_lines.is_users(file):
             return any(word in linecache.getline(file, line) for word in (".wait(", ".synchronize("))
         if any(part in file for part in _COMMUNICATING):
             return True
@@ -64,13 +70,13 @@ def _beat(observer: Observer, main: int) -> None:
         time.sleep(_HEARTBEAT_S)
         walked = traceback.walk_stack(sys._current_frames()[main])
         frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked][::-1]
-        observer.channel.send(
-            "beat",
+        beat = Beat(
             **_position(frames),
             waiting=observer.channel.waiting,
             cpu_s=time.process_time() - time.thread_time(),  # gloo moves the data on threads of its own
             operations=observer.operations,
         )
+        observer.channel.send(beat)
 
 
 def _set_variables(plan: Plan) -> None:
@@ -94,24 +100,24 @@ def _execute(plan: Plan) -> None:
     sys.argv = [plan.script, *plan.arguments]
     sys.path.insert(0, os.getcwd() if plan.module else os.path.dirname(os.path.realpath(plan.script)))
     if not plan.module:
-        sites.own_folders.append(plan.script)
+        source_lines.own_folders.append(plan.script)
         runpy.run_path(plan.script, run_name="__main__")
         return
     top = importlib.util.find_spec(plan.module.partition(".")[0])
-    sites.own_folders.extend([*(top.submodule_search_locations or [top.origin or ""])] if top else [])
+    source_lines.own_folders.extend([*(top.submodule_search_locations or [top.origin or ""])] if top else [])
     runpy.run_module(plan.module, run_name="__main__", alter_sys=True)
 
 
 def _report_gap(observer: Observer, hook: str, checks: tuple[str, ...] | None) -> None:
-    observer.channel.send("gap", hook=hook, checks=checks)
+    observer.channel.send(Gap(hook, None if checks is None else list(checks)))
     if checks is None:
-        observer.channel.end("unwatched", status=1)
+        observer.channel.end(Ending("unwatched"), status=1)
 
 
 def _finish(observer: Observer, loaders: Loaders, children: Children) -> NoReturn:
     children.wait()
-    loaders.audit()
-    observer.channel.end("returned")
+    loaders.list_epochs()
+    observer.channel.end(Ending("returned"))
 
 
 def _exit_at_once(finish: Callable[[], NoReturn], own: int, original: Callable[[int], NoReturn], status: int) -> None:
@@ -121,9 +127,9 @@ def _exit_at_once(finish: Callable[[], NoReturn], own: int, original: Callable[[
     finish()
 
 
-def run(request: dict[str, Any], census: Census) -> None:
+def run(request: Plan, census: Census) -> None:
     """Never returns: kvproof ends the process once it has heard all."""
-    plan = Plan(**request, cards=() if request["cpu"] else census.cards)
+    plan = replace(request, cards=() if request.cpu else census.cards)
     _set_variables(plan)
     sys.dont_write_bytecode = True
     for stream in (sys.stdout, sys.stderr):
@@ -133,6 +139,7 @@ def run(request: dict[str, Any], census: Census) -> None:
     observer = Observer(plan)
     loaders = Loaders(observer)
     Steps(observer, loaders)
+    Schedules(observer)
     Groups(observer)
     launchers, children = Launchers(observer), Children(observer)
     finish = functools.partial(_finish, observer, loaders, children)
@@ -142,9 +149,9 @@ def run(request: dict[str, Any], census: Census) -> None:
     flex_attention.unfuse(observer.tape, any_device=plan.cpu)
     threading.Thread(target=_beat, args=(observer, threading.get_ident()), daemon=True).start()
     packages = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
-    observer.channel.send("start", python=platform.python_version(), packages=packages)
+    observer.channel.send(Started(platform.python_version(), packages))
     if census.problem and not plan.cpu:
-        observer.channel.send("event", what="cards-unusable", detail=census.problem)
+        observer.channel.send(Occurrence("cards-unusable", detail=census.problem))
     try:
         with _placed(plan), Forward(observer), Operators(observer):
             gaps.report_to(functools.partial(_report_gap, observer))
@@ -157,20 +164,20 @@ def run(request: dict[str, Any], census: Census) -> None:
             finish()
     except BaseException as error:
         if observer.channel.in_child and isinstance(error, SystemExit) and isinstance(error.code, int):
-            observer.channel.end("returned", status=error.code)
+            observer.channel.end(Ending("returned"), status=error.code)
         frames = [
             (frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(error.__traceback__)
         ]
         _print_without_recorder(error)
         problem = traceback.format_exception_only(type(error), error)[-1].strip()
         limit = limits.explain(error, on_a_card=bool(plan.cards))
-        observer.channel.end("crashed", status=1, error=problem, limit=limit, **_position(frames))
+        observer.channel.end(Ending("crashed", problem, limit, **_position(frames)), status=1)
 
 
 def _print_without_recorder(error: BaseException) -> None:
     report = traceback.TracebackException.from_exception(error)
     if not os.environ.get("KVPROOF_TRACE"):
         report.stack[:] = [
-            frame for frame in report.stack if not frame.filename.startswith((sites.RECORDER, "<frozen"))
+            frame for frame in report.stack if not frame.filename.startswith((source_lines.RECORDER, "<frozen"))
         ]
     print("".join(report.format()), file=sys.__stderr__)

@@ -72,12 +72,12 @@ def _import_shared(script: Path, root: Path) -> None:
         _import_leading_libraries(script, root, set())
 
 
-def _group(plan: dict[str, Any]) -> str:
+def _group(plan: Any) -> str:
     """Name the processes that see each other's files."""
-    return "ranks" if plan["role"] == "rank" else str(plan["name"])
+    return "ranks" if plan.role == "rank" else str(plan.name)
 
 
-def _fork(plan: dict[str, Any], run: Callable[..., None], sandbox: Any) -> int:
+def _fork(plan: Any, run: Callable[..., None], sandbox: Any) -> int:
     child = os.fork()
     if child:
         with contextlib.suppress(OSError):
@@ -85,7 +85,7 @@ def _fork(plan: dict[str, Any], run: Callable[..., None], sandbox: Any) -> int:
         return child
     try:
         os.setpgid(0, 0)
-        with open(plan["log"], "ab") as log:
+        with open(plan.log, "ab") as log:
             os.dup2(log.fileno(), sys.stdout.fileno())
             os.dup2(log.fileno(), sys.stderr.fileno())
         sandbox.enter(_group(plan))
@@ -97,7 +97,10 @@ def _fork(plan: dict[str, Any], run: Callable[..., None], sandbox: Any) -> int:
 
 
 def _serve(folder: Path, run: Callable[..., None], channel: Any, sandbox: Any) -> None:
-    children: dict[int, dict[str, Any]] = {}
+    from kvproof.guest.protocol import lift
+    from kvproof.guest.protocol.script import Died
+
+    children: dict[int, Any] = {}
     for number in itertools.count():
         request = folder / f"request.{number}.json"
         while not request.exists():
@@ -107,12 +110,12 @@ def _serve(folder: Path, run: Callable[..., None], channel: Any, sandbox: Any) -
                 if ended:
                     plan = children.pop(child)
                     code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status)
-                    channel.Channel(Path(plan["folder"]), plan["name"], sender="server").send("died", status=code)
+                    channel.Channel(Path(plan.folder), plan.name, sender="server").send(Died(code))
         for child in children:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child, signal.SIGKILL)
             os.waitpid(child, 0)
-        plans = json.loads(request.read_text())
+        plans = json.loads(request.read_text(), object_hook=lift)
         sandbox.prepare(map(_group, plans))
         children = {_fork(plan, run, sandbox): plan for plan in plans}
         request.unlink()
@@ -123,14 +126,15 @@ def main() -> None:
     sys.dont_write_bytecode = True
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
-    package = sys.modules["kvproof_recorder"] = types.ModuleType("kvproof_recorder")
-    package.__path__ = [str(here)]
-    census = importlib.import_module("kvproof_recorder.census")
+    for name, folder in (("kvproof", here.parents[1]), ("kvproof.guest", here.parent)):
+        sys.modules[name] = types.ModuleType(name)
+        sys.modules[name].__path__ = [str(folder)]
+    census = importlib.import_module("kvproof.guest.recorder.census")
     listed = census.wake_driver()
-    sandbox = importlib.import_module("kvproof_recorder.sandbox").start(Path(scratch), places, protection)
+    sandbox = importlib.import_module("kvproof.guest.recorder.sandbox").start(Path(scratch), places, protection)
     if sandbox is None:
         signal.pause()  # kvproof reads why, and ends this process
-    process = importlib.import_module("kvproof_recorder.process")
+    process = importlib.import_module("kvproof.guest.recorder.process")
     found = census.take(listed)
     # Imports that would start CUDA are left to each process.
     choices: list[Callable[[], None]] = [functools.partial(_import_shared, Path(file), Path(root)), _import_dynamo]
@@ -141,7 +145,7 @@ def main() -> None:
     gc.freeze()
     sys.stdout.flush()
     run = functools.partial(process.run, census=found)
-    _serve(Path(scratch, "shared"), run, importlib.import_module("kvproof_recorder.channel"), sandbox)
+    _serve(Path(scratch, "shared"), run, importlib.import_module("kvproof.guest.recorder.channel"), sandbox)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Watches backward passes, clipping, schedulers and optimizer steps, and reports each step."""
+"""Watches backward passes, clipping and optimizer steps, and reports each step."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from . import outline, sites
+from kvproof.guest.protocol.events import Increment, Update
+from kvproof.guest.protocol.script import Ending, Occurrence
+
+from . import source_lines
 from .hand_updates import HandUpdates
 from .loaders import Loaders
 from .loss import Structure, last_divisor
@@ -22,7 +25,7 @@ _HARMLESS_SCALE = 2.0**32  # a smaller one overflows no sound gradient in float3
 _MOST_BACKWARD_PASSES = 1024  # in one window; a script that makes more is taken never to step
 
 
-def _gradients(parameters: dict[str, Any], *, scale: float = 1.0) -> dict[str, str]:
+def _gradients(parameters: dict[str, Any], *, scale: float = 1.0) -> dict[str, bytes]:
     with unwatched():
         present = {name: tensor.grad for name, tensor in parameters.items() if tensor.grad is not None}
         return {name: sketch(gradient, width=_GRADIENT_WIDTH, scale=scale) for name, gradient in present.items()}
@@ -38,8 +41,6 @@ class Steps:
         self._observer, self._loaders, self._tape = observer, loaders, observer.tape
         self._depth = 0  # an optimizer may step another inside its own step
         self._stepped: list[int] = []
-        self._schedules: dict[int, dict[str, Any]] = {}
-        self._in_scheduler = False
         self._last: Seen | None = None
         self._hand_updates = HandUpdates(observer)
         register_optimizer_step_pre_hook(self._before_step)
@@ -48,9 +49,6 @@ class Steps:
         wrap(torch.Tensor, "backward", self._tensor_backward)
         for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
             wrap(torch.nn.utils, name, self._clip, torch.nn.utils.clip_grad, needed_by=())
-        wrap(torch.optim.lr_scheduler, "LRScheduler.step", self._step_scheduler, needed_by=("counts.schedule",))
-        for name in ("SequentialLR", "ChainedScheduler", "ReduceLROnPlateau", "CosineAnnealingWarmRestarts"):
-            wrap(torch.optim.lr_scheduler, f"{name}.step", self._step_scheduler, needed_by=())
         amp = torch.amp if hasattr(torch.amp, "GradScaler") else torch.cuda.amp
         wrap(amp, "GradScaler._maybe_opt_step", self._step_unless_overflowed, needed_by=("equivalence.gradient",))
 
@@ -64,12 +62,14 @@ class Steps:
         if observer.in_backward or not self._tape.listening:
             return original(tensors, *args, **kwargs)
         if self._tape.micro >= _MOST_BACKWARD_PASSES:
-            self._loaders.audit()
-            observer.channel.end("stalled", error=f"{_MOST_BACKWARD_PASSES} backward passes", site=sites.site())
+            self._loaders.list_epochs()
+            observer.channel.end(
+                Ending("stalled", f"{_MOST_BACKWARD_PASSES} backward passes", site=source_lines.site())
+            )
         detailed = observer.plan.detail and self._tape.replaying
         structures = []
         with self._tape.paused(), unwatched():
-            seen.sites["backward"], seen.library = sites.site(), sites.calling_library()
+            seen.sites["backward"], seen.library = source_lines.site(), source_lines.calling_library()
             for loss in tensors_in(tensors)[:1]:
                 seen.losses.append(number(loss.detach()))
                 seen.undefined |= seen.losses[-1] is None and _is_undefined(loss.detach())
@@ -88,7 +88,7 @@ class Steps:
                 seen.loss_unread |= structure.unread
         with self._tape.paused():
             if detailed:
-                seen.increments.append({"before": before, "after": _gradients(observer.models.trained())})
+                seen.increments.append(Increment(before, _gradients(observer.models.trained())))
         self._loaders.note_backward()
         self._tape.next_micro()
         self._hand_updates.note_backward()
@@ -97,7 +97,7 @@ class Steps:
     def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         seen, observer = self._observer.seen, self._observer
-        listening = observer.active and observer.plan.role != "alone"
+        listening = observer.active and observer.plan.role != "baseline"
         with self._tape.paused():
             if listening:
                 chosen = {id(tensor) for tensor in parameters}
@@ -109,26 +109,8 @@ class Steps:
                     seen.clip_micro = self._tape.micro
                 seen.before_clip.update(_gradients(fresh))
                 seen.clip_is_finite |= number(next(iter([*args, *kwargs.values()]), None)) is not None
-                seen.sites.setdefault("clip", sites.site())
+                seen.sites.setdefault("clip", source_lines.site())
             return original(parameters, *args, **kwargs)
-
-    def _step_scheduler(self, original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._in_scheduler:
-            return original(scheduler, *args, **kwargs)
-        follows_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        self._schedules[id(scheduler)] = {
-            "steps": self._schedules.get(id(scheduler), {"steps": -1})["steps"] + 1,
-            "site": sites.site(),
-            "follows_metric": follows_metric,
-            "metric": number(next(iter([*args, *kwargs.values()]), None)) if follows_metric else None,
-            "lengths": outline.scheduler_lengths(scheduler),
-            "scheduler": scheduler,  # held, so that no other takes its id
-        }
-        self._in_scheduler = True
-        try:
-            return original(scheduler, *args, **kwargs)
-        finally:
-            self._in_scheduler = False
 
     def _step_unless_overflowed(
         self, original: Callable[..., Any], scaler: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any
@@ -147,7 +129,7 @@ class Steps:
             self._observer.seen.before_clip = {}
             self._note_skipped_gradient(optimizer, scaler.get_scale())
             detail = "undefined" if self._observer.seen.undefined else ""
-            self._observer.channel.send("event", what="scaler-skip", step=window, site=sites.site(), detail=detail)
+            self._observer.channel.send(Occurrence("scaler-skip", source_lines.site(), window, detail))
         return result
 
     def _note_skipped_gradient(self, optimizer: Any, scale: float) -> None:
@@ -182,8 +164,8 @@ class Steps:
         plan = self._observer.plan
         if self._tape.window >= plan.steps:
             if plan.role != "rank" or not self._loaders.go_on_to_next_epoch():
-                self._loaders.audit()
-                self._observer.channel.end("stopped")
+                self._loaders.list_epochs()
+                self._observer.channel.end(Ending("stopped"))
             self._tape.recording = False
         with self._tape.paused(), unwatched():
             self._observer.take_weights()
@@ -195,30 +177,22 @@ class Steps:
             self._stepped.append(id(optimizer))
         if not any(optimizer is known for known in observer.models.optimizers):
             observer.models.optimizers.append(optimizer)
-        observer.seen.sites["step"] = sites.site()
+        observer.seen.sites["step"] = source_lines.site()
         if self._last and not (tape.micro or observer.differentiated):
             observer.seen = share_passes(self._last, observer.seen)
         self._last, observer.differentiated = observer.seen, False
         with tape.paused(), unwatched():
-            report = self._measure(optimizer) if observer.plan.role != "alone" else {}
+            report = self._measure(optimizer) if observer.plan.role != "baseline" else {}
             if tape.window == 0:
-                report.update(lengths=outline.script_lengths(), loop_turns=outline.loop_turns())
                 report.update(elements=observer.models.elements())
             rates = [number(group.get("lr")) for group in optimizer.param_groups]
-            schedules = [{**schedule, "scheduler": None} for schedule in self._schedules_of(optimizer)]
-            report.update(vars(observer.seen), rates=rates, schedules=schedules, micro=tape.micro)
+            for report_on in observer.before_update:
+                report_on(optimizer)
+            report.update(vars(observer.seen), rates=rates, micro=tape.micro)
             report.update(micro_due=getattr(tape, "micro_due", 0), overflowed=getattr(tape, "overflowed", False))
             tape.next_window()
-        observer.channel.send("step", optimizer=self._stepped.index(id(optimizer)), **report)
+        observer.channel.send(Update(optimizer=self._stepped.index(id(optimizer)), **report))
         observer.seen = Seen()
-
-    def _schedules_of(self, optimizer: Any) -> list[dict[str, Any]]:
-        """Libraries wrap optimizers, so match them by their parameter groups."""
-        return [
-            schedule
-            for schedule in self._schedules.values()
-            if schedule["scheduler"].optimizer.param_groups[0] is optimizer.param_groups[0]
-        ]
 
     def _measure(self, optimizer: Any) -> dict[str, Any]:
         models = self._observer.models

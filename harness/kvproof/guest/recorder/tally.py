@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import array
-import base64
 import hashlib
 import zlib
 from collections.abc import Iterable
-from typing import Any
+
+from kvproof.guest.protocol import epochs
 
 MOST_BITS = 1 << 28  # 32 MiB
 MOST_KEPT = 1 << 18
@@ -66,13 +66,14 @@ class Tally:
                 self._level += 1
                 self._kept = {key: times for key, times in self._kept.items() if not key % (1 << self._level)}
 
-    def report(self) -> dict[str, Any]:
-        return {
-            "count": self.count,
-            "sequence": self._sequence.hexdigest(),
-            "head": list(self._head),
-            "marked": self._marked,
-            "bits": base64.b64encode(zlib.compress(self._bits, 1)).decode() if self._marked else "",
-            "kept": dict(self._kept),
-            "level": self._level,
-        }
+    def report(self) -> epochs.Tally:
+        return epochs.Tally(
+            count=self.count,
+            sequence=self._sequence.hexdigest(),
+            head=list(self._head),
+            marked=self._marked,
+            bits=zlib.compress(self._bits, 1) if self._marked else b"",
+            hashes=list(self._kept),
+            times=list(self._kept.values()),
+            level=self._level,
+        )

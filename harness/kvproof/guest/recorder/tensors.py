@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import dataclasses
 import functools
@@ -71,8 +70,8 @@ def raw(tensor: Any) -> bytes:
     return bytes(flat.tolist() if numpy is None else flat.numpy().tobytes())
 
 
-def sketch(tensor: Any, *, width: int, scale: float = 1.0) -> str:
-    """Fold a tensor into at most `width` float64 sums with random signs, in base64.
+def sketch(tensor: Any, *, width: int, scale: float = 1.0) -> bytes:
+    """Fold a tensor into at most `width` float64 sums with random signs.
 
     This is a count sketch (Charikar, Chen and Farach-Colton, 2002). It is linear, every element takes part, and it
     keeps norms and inner products in expectation, so sketches are compared as the tensors would be.
@@ -86,10 +85,10 @@ def sketch(tensor: Any, *, width: int, scale: float = 1.0) -> str:
         full = signed.numel() // width * width
         sums += signed[:full].view(-1, width).sum(0)
         sums[: signed.numel() - full] += signed[full:]
-    return base64.b64encode(raw(sums * scale)).decode()
+    return raw(sums * scale)
 
 
-def state_sketch(tensor: Any) -> str:
+def state_sketch(tensor: Any) -> bytes:
     """Sketch a tensor that only has to equal another. An infinite element, as in a mask, does not hide the rest."""
     tensor = whole(tensor)
     if tensor.is_floating_point() and tensor.element_size() > 1 and not math.isfinite(tensor.sum()):

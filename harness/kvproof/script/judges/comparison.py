@@ -7,7 +7,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from kvproof.script.recording import Sketches, Step, Trace, Trial
+from kvproof.guest.protocol.events import Sketches
+from kvproof.script.recording import Step, Trace
+from kvproof.script.trial import Trial
 
 Vector = NDArray[np.float64]
 
@@ -49,7 +51,7 @@ class Comparison:
 
     def __init__(self, trial: Trial, index: int, *, before_clip: bool) -> None:
         self.trial, self.index, self.before_clip = trial, index, before_clip
-        self.ranks, self.joint = trial.at(index), step_of(trial.joint, index)
+        self.ranks, self.joint = trial.at(index), step_of(trial.joined_replay, index)
         if self.joint and (self.joint.optimizer != self.ranks[0].optimizer or not is_finite(self.joint.gradient)):
             self.joint = None
         self.precision = lowest_precision(self.ranks)
@@ -65,7 +67,7 @@ class Comparison:
                     self._size += len(sketch) // 8
         self.seen = self._mean_of_ranks()
         self.due = self.gradient_of(self.joint) if self.joint else np.zeros(self._size)
-        nudged = step_of(trial.nudged, index)
+        nudged = step_of(trial.perturbed_replay, index)
         self._spread = (
             self.gradient_of(nudged) - self.due
             if nudged and self.joint and is_finite(nudged.gradient | nudged.before_clip)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from kvproof.model.passing import Pass
-from kvproof.script.judges import scope
+from kvproof.script.judges import scope, uneven_epochs
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, unjudged
-from kvproof.script.recording import Trace, Trial
+from kvproof.script.recording import Trace
+from kvproof.script.trial import Trial
 
 _FAILED = ("crashed", "refused")
 _STATES = {
@@ -39,18 +40,11 @@ def _hang(trial: Trial, message: str) -> Finding:
     ranks, positions = trial.ranks, _positions(trial.ranks)
     number, waiting = max(enumerate(ranks), key=lambda each: (each[1].ending.communicating, len(each[1].steps)))
     pattern = "a collective is called on some ranks only, or in another order"
-    if len({len(rank.steps) for rank in ranks}) > 1 or _batch_counts(trial):
+    if len({len(rank.steps) for rank in ranks}) > 1 or uneven_epochs.batch_counts(trial):
         pattern = "the ranks take unequal numbers of steps: give each as many batches, or use DDP's join()"
     where = _where(number, waiting)
     output = "\n".join([waiting.output, *positions]).strip()
     return Finding("fail", "hang", message, where, "; ".join(positions), pattern=pattern, output=output)
-
-
-def _batch_counts(trial: Trial) -> list[int]:
-    """Return each rank's batches in its first epoch, if they differ."""
-    firsts = [rank.epochs[0] for rank in trial.ranks if rank.epochs and rank.epochs[0].complete]
-    counts = [epoch.batches for epoch in firsts]
-    return counts if len(firsts) == trial.devices and len(set(counts)) > 1 else []
 
 
 def crashed_after_cut(trial: Trial) -> bool:
@@ -58,16 +52,16 @@ def crashed_after_cut(trial: Trial) -> bool:
     return any(rank.ending.how == "crashed" and rank.happened("epoch-cut") for rank in trial.ranks)
 
 
-def _survives_cut_alone(trial: Trial, rank: Trace) -> bool:
+def _survives_cut_baseline(trial: Trial, rank: Trace) -> bool:
     """One device that accumulates over more batches has had a longer epoch, and shows nothing."""
-    alone = trial.cut_alone
+    alone = trial.cut_baseline
     if alone is None or alone.ending.how not in ("returned", "stopped"):
         return False
     return [step.micro for step in alone.steps[: trial.steps]] == [step.micro for step in rank.steps[: trial.steps]]
 
 
 def _crash(trial: Trial, number: int) -> Finding | Note:
-    rank, alone = trial.ranks[number], trial.alone
+    rank, alone = trial.ranks[number], trial.baseline
     error, where = rank.ending.error, _where(number, rank)
     if rank.ending.how == "refused":
         message = f"the script ignores the world size: {error}. It should take RANK and WORLD_SIZE from its launcher"
@@ -87,25 +81,11 @@ def _crash(trial: Trial, number: int) -> Finding | Note:
         return Finding("error", "script-crashed", message, where, pattern=hint, output=rank.output)
     if "gloo" in rank.output[-600:] and "EnforceNotMet" in rank.output[-600:]:
         return _hang(trial, "the ranks met in collectives that do not match. gloo aborts there, and NCCL would hang")
-    if rank.happened("epoch-cut") and not _survives_cut_alone(trial, rank):
+    if rank.happened("epoch-cut") and not _survives_cut_baseline(trial, rank):
         note = f"Rank {number} crashed after its first epoch was ended early, which may be why ({error})."
         return Note(f"{note} Raise --steps to run that epoch out.")
     message = f"the script crashed on {trial.devices} devices, and not on one: {error}"
     return Finding("fail", "crash", message, where, "; ".join(_positions(trial.ranks)), output=rank.output)
-
-
-def _uneven_epochs(trial: Trial) -> Iterator[Finding]:
-    counts, first = _batch_counts(trial), trial.ranks[0]
-    if counts and not first.happened("join") and not any(rank.epochs[0].trained_to_end for rank in trial.ranks):
-        yield Finding(
-            "fail" if first.epochs[0].in_plain_loop else "warn",
-            "uneven-epochs",
-            "the ranks hold unequal numbers of batches, so at the end of the epoch some will wait for ever",
-            place("epoch 1", first.epochs[0].site),
-            f"{', '.join(map(str, counts))} batches",
-            "as many on each rank",
-            "pad or trim the shards, or use DDP's join()",
-        )
 
 
 def _stopped_at_different_times(trial: Trial) -> bool:
@@ -127,7 +107,7 @@ def _too_many_alone(trial: Trial) -> int:
 def steps_wanted_alone(trial: Trial) -> int:
     """How far one device must run to show whether ranks that ended by themselves ended too soon."""
     ended = trial.in_step < trial.steps and all(rank.ending.how == "returned" for rank in trial.ranks)
-    return _too_many_alone(trial) if ended and trial.alone.ending.how == "stopped" else 0
+    return _too_many_alone(trial) if ended and trial.baseline.ending.how == "stopped" else 0
 
 
 def _why_steps_are_missing(trial: Trial) -> str:
@@ -152,8 +132,8 @@ def _why_steps_are_missing(trial: Trial) -> str:
             return f"after step {taken} the script made {rank.ending.error} and no step"
     if any(rank.ending.how != "returned" or len(rank.steps) > taken for rank in ranks):
         return f"the ranks took only {taken} of {trial.steps} steps together"
-    if _too_many_alone(trial) <= len(trial.alone.steps):
-        return f"the ranks ended after {taken} steps, where one device takes {len(trial.alone.steps)} or more"
+    if _too_many_alone(trial) <= len(trial.baseline.steps):
+        return f"the ranks ended after {taken} steps, where one device takes {len(trial.baseline.steps)} or more"
     return ""
 
 
@@ -208,7 +188,7 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         if isinstance(obstacle, Finding) and obstacle.verdict == "error":
             return
     else:
-        yield from _uneven_epochs(trial)
+        yield from uneven_epochs.judge(trial)
         yield from _notes(trial)
     if reason := _why_steps_are_missing(trial):
         yield unjudged("steps", reason, output=trial.ranks[0].output)

@@ -7,10 +7,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from kvproof.guest.protocol.epochs import Epoch, Tally
 from kvproof.model.passing import Pass
 from kvproof.script.judges import rows, tallies
 from kvproof.script.judges.finding import Finding, NeedsPatience, Note, Outcome, place, skipped, unjudged
-from kvproof.script.recording import Epoch, Tally, Trial
+from kvproof.script.trial import Trial
 
 _SAME = "each rank needs a shard of its own, as from a DistributedSampler"
 _REPEATED = "samples are served to more than one rank in an epoch"
@@ -65,7 +66,7 @@ def _slices_its_batches(trial: Trial, shards: _Shards) -> bool:
     firsts, alone = trial.at(0), shards.alone
     used = sum(step.samples / max(1, step.micro) for step in firsts)
     rows_per_sample = 1.0  # not so where a batch is split into passes, or joined with a second view of itself
-    if alone and alone.largest_batch and (own := trial.alone.steps[:1]) and own[0].samples:
+    if alone and alone.largest_batch and (own := trial.baseline.steps[:1]) and own[0].samples:
         rows_per_sample = own[0].samples / max(1, own[0].micro) / alone.largest_batch
     whole = math.isclose(used, rows_per_sample * shards.parts[0].largest_batch)
     return whole and rows.twins([step.rows for step in firsts]) is None
@@ -278,6 +279,6 @@ def judge_coverage(trial: Trial) -> Iterator[Outcome]:
         return
     outcomes: list[Outcome] = []
     for parts in trial.epochs:
-        alone = next((own for own in trial.alone.epochs if own.dataset == parts[0].dataset), None)
+        alone = next((own for own in trial.baseline.epochs if own.dataset == parts[0].dataset), None)
         outcomes += _judge_epoch(trial, _Shards(parts, alone))
     yield from outcomes or rows.judge(trial)

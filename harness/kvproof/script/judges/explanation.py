@@ -12,7 +12,7 @@ import numpy as np
 
 from kvproof.model.passing import Pass
 from kvproof.script.judges.comparison import Comparison, Vector, divisor_tables, norm, step_of
-from kvproof.script.judges.finding import Finding, NeedsSolos, place, skipped, some, unjudged
+from kvproof.script.judges.finding import Finding, NeedsRankReplays, place, skipped, some, unjudged
 
 RANK_BY_RANK = Pass({"steps judged rank by rank": 1})
 _KINK = 0.05  # a rounding error that tips a ReLU or a maximum can move a gradient this far
@@ -34,11 +34,11 @@ class Pieces:
 
 
 def pieces_of(step: Comparison) -> Pieces | None:
-    """Return None where the ranks' own passes could not be made again. Raises `NeedsSolos` if that was not tried."""
-    if not step.trial.solos:
-        raise NeedsSolos
+    """Return None where the ranks' own passes could not be made again. May raise `NeedsRankReplays`."""
+    if not step.trial.rank_replays:
+        raise NeedsRankReplays
     labels, vectors, scales, loss_ratios = [], [], [], []
-    for rank, (trace, own) in enumerate(zip(step.trial.solos, step.ranks, strict=True)):
+    for rank, (trace, own) in enumerate(zip(step.trial.rank_replays, step.ranks, strict=True)):
         solo = step_of(trace, step.index)
         if solo is None or solo.optimizer != own.optimizer or solo.micro < own.micro or not step.follows_forward(solo):
             return None
@@ -123,9 +123,9 @@ def _named_factor(step: Comparison, factor: float) -> str:
 
 def _sums_its_loss(step: Comparison) -> bool:
     """Say whether the gradient of the joined batch is the sum of its parts' gradients, all on one device."""
-    if not step.trial.solos:
-        raise NeedsSolos
-    parts = [step.gradient_of(solo) for trace in step.trial.solos if (solo := step_of(trace, step.index))]
+    if not step.trial.rank_replays:
+        raise NeedsRankReplays
+    parts = [step.gradient_of(solo) for trace in step.trial.rank_replays if (solo := step_of(trace, step.index))]
     comparable = step.joint is not None and step.joint.micro == step.ranks[0].micro and len(parts) == len(step.ranks)
     return comparable and not step.misfits(np.sum(parts, axis=0), step.due)
 
@@ -140,7 +140,7 @@ def _divides_by_batch_size(step: Comparison) -> bool:
 def _outgrew_its_divisor(step: Comparison) -> bool:
     """The joined batch is larger than any that the script has on one device, yet is divided by that one's size."""
     trial = step.trial
-    enlarged = trial.alone.steps[0].samples < sum(own.samples for own in trial.at(0))
+    enlarged = trial.baseline.steps[0].samples < sum(own.samples for own in trial.at(0))
     return enlarged and _divides_by_batch_size(step) and _sums_its_loss(step)
 
 

@@ -66,7 +66,7 @@ class NeedsMore(Exception):
     """The judge cannot tell unless the script runs again."""
 
 
-class NeedsSolos(NeedsMore):
+class NeedsRankReplays(NeedsMore):
     """It needs a replay of each rank's samples by themselves."""
 
 

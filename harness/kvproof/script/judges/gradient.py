@@ -9,7 +9,7 @@ from kvproof.model.record import Series
 from kvproof.script.judges import explanation, overflow, replicas
 from kvproof.script.judges.comparison import Comparison, is_finite, norm, step_of
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, some, unjudged
-from kvproof.script.recording import Trial
+from kvproof.script.trial import Trial
 
 _AGREES = Pass({"steps": 1})
 
@@ -54,7 +54,7 @@ def _clips_a_part(trial: Trial, index: int) -> str:
 def _first_stage(trial: Trial, index: int) -> Comparison:
     """Clipping hides a wrong size, so look before it wherever it sees the whole gradient."""
     clips = bool(trial.ranks[0].steps[index].before_clip) and not _clips_a_part(trial, index)
-    steps = filter(None, [*trial.at(index), step_of(trial.joint, index)])
+    steps = filter(None, [*trial.at(index), step_of(trial.joined_replay, index)])
     return Comparison(trial, index, before_clip=clips and all(is_finite(s.before_clip) for s in steps))
 
 
@@ -109,15 +109,15 @@ def _faults(findings: list[Finding]) -> list[Finding]:
 
 
 def _why_no_replay(trial: Trial) -> str:
-    if not trial.alone.steps:
-        return f"the script does not train on one device ({trial.alone.ending.error or 'it took no step'})"
-    if trial.joint.ending.how == "crashed" and step_of(trial.joint, trial.in_step - 1) is None:
-        return f"the replay on one device crashed ({trial.joint.ending.error})"
+    if not trial.baseline.steps:
+        return f"the script does not train on one device ({trial.baseline.ending.error or 'it took no step'})"
+    if trial.joined_replay.ending.how == "crashed" and step_of(trial.joined_replay, trial.in_step - 1) is None:
+        return f"the replay on one device crashed ({trial.joined_replay.ending.error})"
     return ""
 
 
 def _unjudged(trial: Trial, reason: str) -> Finding:
-    lone = trial.joint if trial.alone.steps else trial.alone
+    lone = trial.joined_replay if trial.baseline.steps else trial.baseline
     message = f"the gradients were not compared with one device's: {reason}"
     return unjudged("gradients", message, output=lone.output if _why_no_replay(trial) else "")
 
@@ -165,7 +165,7 @@ def _gaps(trial: Trial, steps: list[Comparison], outcomes: list[Finding | Pass])
 
 
 def judge(trial: Trial) -> Iterator[Outcome]:
-    """Raises `NeedsSolos` where the trial has too little to tell."""
+    """Raises `NeedsRankReplays` where the trial has too little to tell."""
     weights, state = replicas.first_split(trial, "weights"), replicas.first_split(trial, "state")
     equal = weights.index if weights else trial.together
     count = min(equal, trial.in_step)
@@ -177,7 +177,7 @@ def judge(trial: Trial) -> Iterator[Outcome]:
     if parted and parted.index < equal and (weights or state or parted.index == trial.together - 1):
         yield _unreduced(trial, parted)
         count = min(count, parted.index)
-    if not (count and trial.alone.steps):
+    if not (count and trial.baseline.steps):
         yield _unjudged(trial, _why_no_replay(trial) or "the ranks' gradients differ from the first step")
         return
     steps = [_first_stage(trial, index) for index in range(count)]

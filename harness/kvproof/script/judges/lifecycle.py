@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
+from kvproof.guest.protocol.script import Occurrence
 from kvproof.model.passing import Pass
 from kvproof.script.judges.finding import Finding, Outcome, place, unjudged
-from kvproof.script.recording import Event, Trial
+from kvproof.script.trial import Trial
 
 _LEAK = 3  # groups of the same ranks, made by one line at different steps
 
 
-def _where(event: Event) -> str:
+def _where(event: Occurrence) -> str:
     return place(f"after step {event.step}" if event.step else "before the first step", event.site)
 
 
@@ -30,7 +31,7 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         for event in rank.happened("wrap-again"):
             message = "one model is wrapped in DistributedDataParallel again; both reduce it while both exist"
             yield Finding("warn", "repeated-init", message, _where(event))
-        made: dict[tuple[str, str], dict[int, Event]] = {}
+        made: dict[tuple[str, str], dict[int, Occurrence]] = {}
         for event in rank.happened("group"):
             made.setdefault((event.site, event.detail), {}).setdefault(event.step, event)
         for events in (list(by_step.values()) for by_step in made.values() if len(by_step) >= _LEAK):

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
+from kvproof.guest.protocol.epochs import Epoch
 from kvproof.model.passing import Pass
 from kvproof.script.judges.finding import Finding, Outcome, place, skipped, some, unjudged
-from kvproof.script.recording import Epoch, Trial
+from kvproof.script.trial import Trial
 
 _FEWEST_TO_SHUFFLE = 8  # over all ranks; fewer can repeat their order by chance
 

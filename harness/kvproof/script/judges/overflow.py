@@ -20,7 +20,7 @@ def judge_step(step: Comparison) -> Finding | None:
     """Return None if the ranks' gradient and one device's are both finite, and no step was wrongly lost before."""
     trial, finite = step.trial, all(is_finite(own.gradient) for own in step.ranks)
     skips = [event.step for rank in trial.ranks for event in rank.happened("scaler-skip")]
-    replay = step_of(trial.joint, step.index)
+    replay = step_of(trial.joined_replay, step.index)
     no_update = not finite and _makes_no_update(step)
     undefined = [rank for rank, own in enumerate(step.ranks) if own.undefined]
     if undefined and (no_update or step.index in skips):

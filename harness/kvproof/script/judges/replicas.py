@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from kvproof.guest.protocol.events import Sketches
 from kvproof.model.passing import Pass
 from kvproof.script.judges.finding import Finding, Outcome, place, skipped, some, unjudged
-from kvproof.script.recording import Sketches, Trial
+from kvproof.script.trial import Trial
 
 # Replicas of DDP agree bit for bit. This leaves room for a reduction by hand that adds in another order on each rank.
 _ROUNDING = 16 * 2.0**-23

@@ -5,7 +5,7 @@ from itertools import combinations
 
 from kvproof.model.passing import Pass
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, unjudged
-from kvproof.script.recording import Trial
+from kvproof.script.trial import Trial
 
 _FEWEST_STEPS = 5  # for an overlap that never changes to be more than chance
 

@@ -11,7 +11,8 @@ import numpy as np
 from kvproof.model.passing import Pass
 from kvproof.model.record import Series
 from kvproof.script.judges.finding import Finding, Outcome, place, skipped
-from kvproof.script.recording import Step, Trace, Trial
+from kvproof.script.recording import Step, Trace
+from kvproof.script.trial import Trial
 
 _SLACK = 0.15  # of a position in the run: padding and whole batches change an epoch's length
 _FEWEST_POINTS = 3
@@ -48,7 +49,9 @@ def _curve(trace: Trace, optimizer: int, group: int, limit: int | None = None) -
 def _groups(trial: Trial) -> list[tuple[int, int]]:
     """List each optimizer's groups that one device starts with too, those whose rate moves first."""
     rank, count = trial.ranks[0], trial.in_step
-    own, other = ({s.optimizer: len(s.rates) for s in reversed(run)} for run in (rank.steps[:count], trial.alone.steps))
+    own, other = (
+        {s.optimizer: len(s.rates) for s in reversed(run)} for run in (rank.steps[:count], trial.baseline.steps)
+    )
     groups = [(each, group) for each in sorted(own) for group in range(min(own[each], other.get(each, 1)))]
     return sorted(groups, key=lambda each: not _curve(rank, each[0], each[1], count).moves)
 
@@ -86,12 +89,12 @@ def _planned_steps(*traces: Trace) -> float:
 
 def _horizon(trial: Trial, seen: _Curve, alone: _Curve) -> tuple[bool, str, str] | None:
     """Find a number that spans the whole run on one device. Say whether it does on N, what it is, and what is due."""
-    planned, planned_alone = _planned_steps(*trial.ranks), _planned_steps(trial.alone)
+    planned, planned_alone = _planned_steps(*trial.ranks), _planned_steps(trial.baseline)
     if not (planned and planned_alone and alone.ticks == 1 and seen.ticks):
         return None
-    slack = trial.alone.epochs[0].planned_epochs + 1  # a last short batch in each epoch may be counted or not
+    slack = trial.baseline.epochs[0].planned_epochs + 1  # a last short batch in each epoch may be counted or not
     held = [{n: v for each in c.steps[0].schedules for n, v in each.lengths.items()} for c in (seen, alone)]
-    variables = [trial.ranks[0].steps[0].lengths, trial.alone.steps[0].lengths] if seen.moves else [{}, {}]
+    variables = [trial.ranks[0].steps[0].lengths, trial.baseline.steps[0].lengths] if seen.moves else [{}, {}]
     for own, other in (held, variables):
         names = [name for name in own if abs(other.get(name, 0) - planned_alone) < min(slack, planned_alone / 4)]
         if names:
@@ -103,7 +106,7 @@ def _horizon(trial: Trial, seen: _Curve, alone: _Curve) -> tuple[bool, str, str]
 
 def _counts_steps(trial: Trial, seen: _Curve) -> bool:
     """Say whether the run takes as many steps on any number of devices. Then its schedule must count steps too."""
-    rank, alone = trial.ranks[0], trial.alone
+    rank, alone = trial.ranks[0], trial.baseline
     if alone.ending.how == "returned" and rank.ending.how == "returned":
         return len(alone.steps) == len(rank.steps)
     own, other = rank.steps[0], alone.steps[0]
@@ -116,25 +119,27 @@ def _counts_steps(trial: Trial, seen: _Curve) -> bool:
 
 def _samples_ratio(trial: Trial) -> float:
     """Return how many of one device's steps take as many samples as one step of the ranks."""
-    own, other = _planned_steps(*trial.ranks), _planned_steps(trial.alone)
+    own, other = _planned_steps(*trial.ranks), _planned_steps(trial.baseline)
     if own and other:
         return other / own
-    return sum(step.samples for step in trial.at(0)) / max(1, trial.alone.steps[0].samples)
+    return sum(step.samples for step in trial.at(0)) / max(1, trial.baseline.steps[0].samples)
 
 
 def steps_wanted_alone(trial: Trial) -> int:
     """Return how far one device must run for its schedule to be compared by samples, or 0 if there is no need."""
-    if not (trial.in_step and trial.alone.steps) or trial.alone.ending.how != "stopped":
+    if not (trial.in_step and trial.baseline.steps) or trial.baseline.ending.how != "stopped":
         return 0
     for group in _groups(trial):
-        if not _proportional(_curve(trial.ranks[0], *group, trial.in_step).rates, _curve(trial.joint, *group).rates):
+        if not _proportional(
+            _curve(trial.ranks[0], *group, trial.in_step).rates, _curve(trial.joined_replay, *group).rates
+        ):
             return trial.steps * trial.devices
     return 0
 
 
 def _judge_curve(trial: Trial, optimizer: int, group: int) -> Finding | Pass:
-    seen, alone = _curve(trial.ranks[0], optimizer, group, trial.in_step), _curve(trial.alone, optimizer, group)
-    joint, devices, rates = _curve(trial.joint, optimizer, group), trial.devices, seen.rates
+    seen, alone = _curve(trial.ranks[0], optimizer, group, trial.in_step), _curve(trial.baseline, optimizer, group)
+    joint, devices, rates = _curve(trial.joined_replay, optimizer, group), trial.devices, seen.rates
     due = joint if len(joint.steps) >= min(len(rates), _FEWEST_POINTS) else alone
     if any(schedule.follows_metric for step in seen.steps for schedule in step.schedules):
         return skipped("the schedule follows a metric, so it has no pace of its own")
@@ -186,7 +191,7 @@ def _judge_curve(trial: Trial, optimizer: int, group: int) -> Finding | Pass:
 
 
 def judge(trial: Trial) -> Iterator[Outcome]:
-    if not (trial.in_step and trial.alone.steps):
+    if not (trial.in_step and trial.baseline.steps):
         yield skipped("the script took no step on one device" if trial.in_step else "the ranks took no step together")
         return
     if trial.first_uneven_step in range(trial.in_step):

@@ -1,7 +1,7 @@
 """Recognises a script that splits its model. Its ranks are no replicas, so none of the checks applies to it."""
 
 from kvproof.script.judges import replicas, rows
-from kvproof.script.recording import Trial
+from kvproof.script.trial import Trial
 
 
 def splits_its_model(trial: Trial) -> str:
@@ -14,7 +14,7 @@ def splits_its_model(trial: Trial) -> str:
     firsts = trial.at(0)
     weights = [step.weights for step in firsts]
     apart = replicas.split(0, weights) is not None or not replicas.compared(weights)
-    whole, held = trial.alone.steps[0].elements if trial.alone.steps else 0, max(step.elements for step in firsts)
+    whole, held = trial.baseline.steps[0].elements if trial.baseline.steps else 0, max(step.elements for step in firsts)
     if apart and held < whole:
         return f"no rank holds more than {held} of one device's {whole} parameters"
     if any(step.exchanges_activations for step in steps):

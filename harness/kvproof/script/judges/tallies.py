@@ -7,7 +7,7 @@ from itertools import combinations
 
 import numpy as np
 
-from kvproof.script.recording import Tally
+from kvproof.guest.protocol.epochs import Tally
 
 _MARGIN = 2  # on the number of equal samples that the data itself explains
 _UNSEEN_PAIRS = 5  # a draw that holds no equal samples is at odds with a mean of more: e**-5 is under 1%
@@ -39,7 +39,8 @@ def repeats(tallies: Sequence[Tally], *, in_the_data: Tally | None = None) -> in
     served: Counter[int] = Counter()
     for tally in tallies:
         served.update(kept(tally, level))
-    again = sum(max(0, times - in_the_data.kept.get(key, 1)) for key, times in served.items())
+    natural = in_the_data.kept
+    again = sum(max(0, times - natural.get(key, 1)) for key, times in served.items())
     return again + sum(tally.marked for tally in tallies) - _marked_once(tallies)
 
 

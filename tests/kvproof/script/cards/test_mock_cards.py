@@ -66,12 +66,12 @@ def test_16_bit_weights_may_round_otherwise_in_the_joined_batch(on_one_card, wei
 def test_a_ctc_loss_takes_its_lengths_from_the_host(on_one_card):
     """`_ctc_loss.Tensor` is the path on which torch leaves them there."""
     calls = """from torch.utils._python_dispatch import TorchDispatchMode
-class Watch(TorchDispatchMode):
+class ProcessMonitor(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         assert operator is not torch.ops.aten._ctc_loss.Tensor
         return operator(*args, **(kwargs or {}))
 scores = torch.full((2, 1, 2), 0.5).log().cuda().requires_grad_()
-with Watch():
+with ProcessMonitor():
     loss = torch.nn.CTCLoss()(scores, torch.tensor([[1]]).cuda(), torch.tensor([2]), torch.tensor([1]))
 assert loss.requires_grad and abs(loss.neg().exp().item() - 0.75) < 1e-6
 """

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from torch.utils.data import RandomSampler, Subset, SubsetRandomSampler
 
+from kvproof.guest.protocol import epochs
+from kvproof.guest.protocol.script import Plan, Progress
+
 from .channel import Channel
-from .observer import Plan
 from .tally import Tally
 from .tensors import digest, leaves, seed
 
@@ -42,7 +44,7 @@ class _Clock:
         now = time.monotonic()
         if now - self._checked > 0.25:
             self._checked = now
-            self._channel.send("progress")
+            self._channel.send(Progress())
             spent_s = max(time.process_time() - self._began_cpu, (now - self._began) / _WALL_PER_CPU)
             self.used = spent_s / self._cpu_s
         return self.used < 1
@@ -141,7 +143,7 @@ class _Listing:
             self.numbered = False
             return array.array("q", map(digest, keys))
 
-    def read(self, clock: _Clock) -> dict[str, Any]:
+    def read(self, clock: _Clock) -> epochs.Tally:
         contents = Tally()
         for key in itertools.takewhile(lambda _: clock.runs(), self._random.sample(self.chosen, len(self.chosen))):
             contents.add([digest(_read(self.dataset, key))])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import sites
+from . import source_lines
 from .joining import fill
 from .observer import Observer
 from .tensors import tensors_in
@@ -58,7 +58,7 @@ class Operators(TorchDispatchMode):
             observer.note_card(result)
         if kind == "random" and observer.active and (self._tape.recording or self._tape.replaying):
             name = str(operator).split(".")[1]
-            key = self._tape.key("draw", name, sites.site(), torch.is_grad_enabled())
+            key = self._tape.key("draw", name, source_lines.site(), torch.is_grad_enabled())
             with self._tape.paused():
                 if name == "native_dropout":
                     self._follow(key, name, result[1])
@@ -73,7 +73,7 @@ class Operators(TorchDispatchMode):
             precision.append(name)
 
     def _note_collective(self, name: str, args: Any) -> None:
-        observer, site = self._observer, sites.site()
+        observer, site = self._observer, source_lines.site()
         note = f"{name} number {next(self._collectives)}" + (f", from {site}" if site else "")
         os.pwrite(self._note, note.encode(errors="replace").ljust(_NOTE_BYTES)[:_NOTE_BYTES], 0)
         carried = [tensor for tensor in tensors_in(args, depth=3) if tensor.is_floating_point() and tensor.numel() > 1]

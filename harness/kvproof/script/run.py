@@ -12,10 +12,11 @@ from kvproof.model.record import Result, RunRecord, TargetEnvironment
 from kvproof.script import launch
 from kvproof.script.interpreter import Interpreter
 from kvproof.script.judges import completion, schedule
-from kvproof.script.judges.finding import NeedsPatience, NeedsSolos, Outcome
-from kvproof.script.recording import Trace, Trial
+from kvproof.script.judges.finding import NeedsPatience, NeedsRankReplays, Outcome
+from kvproof.script.recording import Trace
 from kvproof.script.request import MAX_STEPS, Request
-from kvproof.script.stage import Stage
+from kvproof.script.runner import ScriptRunner
+from kvproof.script.trial import Trial
 from kvproof.script.verdicts import COMPLETION, JUDGES, Verdicts, consult, stops_the_rest
 
 _BLIND_SPOT = (
@@ -35,16 +36,16 @@ def _rerun(check: str, first: Trial, again: Trial) -> list[Outcome]:
     return [completion.not_repeated(first, again)]
 
 
-def _judge(stage: Stage, trial: Trial, announce: Callable[[str], None]) -> dict[str, list[Outcome]]:
+def _judge(runner: ScriptRunner, trial: Trial, announce: Callable[[str], None]) -> dict[str, list[Outcome]]:
     """Return what each check's judge says. More is run where a judge needs it."""
 
     def run_alone_for(wanted: int) -> None:
-        if (steps := min(wanted, 4 * MAX_STEPS)) > len(trial.alone.steps):
-            trial.alone = stage.run_alone(steps)
+        if (steps := min(wanted, 4 * MAX_STEPS)) > len(trial.baseline.steps):
+            trial.baseline = runner.run_alone(steps)
 
     run_alone_for(completion.steps_wanted_alone(trial))
-    if trial.alone.steps and completion.crashed_after_cut(trial):
-        trial.cut_alone = stage.run_cut_alone()
+    if trial.baseline.steps and completion.crashed_after_cut(trial):
+        trial.cut_baseline = runner.run_cut_baseline()
     outcomes = {COMPLETION: consult(COMPLETION, trial)}
     if stops_the_rest(outcomes[COMPLETION]):
         return outcomes
@@ -52,26 +53,28 @@ def _judge(stage: Stage, trial: Trial, announce: Callable[[str], None]) -> dict[
     for check in (check for check in JUDGES if check != COMPLETION):
         try:
             outcomes[check] = consult(check, trial)
-        except NeedsSolos:
-            outcomes[check] = _rerun(check, trial, stage.run_trial(trial.devices, trial.alone, solos=True))
+        except NeedsRankReplays:
+            outcomes[check] = _rerun(check, trial, runner.run_trial(trial.devices, trial.baseline, solos=True))
         except NeedsPatience:
             announce("running again, to read more of the samples")
-            alone = stage.run_alone(trial.steps, patient=True)
-            outcomes[check] = _rerun(check, trial, stage.run_trial(trial.devices, alone, patient=True))
+            alone = runner.run_alone(trial.steps, patient=True)
+            outcomes[check] = _rerun(check, trial, runner.run_trial(trial.devices, alone, patient=True))
     return outcomes
 
 
 def _changes(trial: Trial) -> Iterator[str]:
-    traces = (trial.alone, *trial.ranks)
+    traces = (trial.baseline, *trial.ranks)
     if changes := dict.fromkeys(event.detail for trace in traces for event in trace.happened("changed")):
         yield f"To set the device count, kvproof changed the script's {', '.join(changes)}."
     if trial.cards:
         yield _ON_CARDS
-    for event in trial.alone.happened("cards-unusable"):
+    for event in trial.baseline.happened("cards-unusable"):
         yield f"The script ran without this machine's GPUs, which its torch cannot use: {event.detail}"
 
 
-def study(request: Request, interpreter: Interpreter, *, announce: Callable[[str], None] = lambda _: None) -> RunRecord:
+def run_checks(
+    request: Request, interpreter: Interpreter, *, announce: Callable[[str], None] = lambda _: None
+) -> RunRecord:
     """Raises `CannotTell` if the interpreter cannot run the recorder."""
     run = begin_run(name=f"script {request.name}", seed=request.seed)
     run.arguments = shlex.join(request.arguments)
@@ -79,15 +82,15 @@ def study(request: Request, interpreter: Interpreter, *, announce: Callable[[str
     notes: dict[str, list[int]] = {}
     cards: set[str] = set()
     unused = set(request.intended)
-    stage = Stage(request, interpreter)
+    runner = ScriptRunner(request, interpreter)
     announce("running on 1 device")
-    alone: Trace = stage.run_alone(request.steps)
+    alone: Trace = runner.run_alone(request.steps)
     for devices in request.devices:
         announce(f"running on {devices} devices, with a replay on 1")
         began = time.monotonic()
-        trial = stage.run_trial(devices, alone)
-        verdicts = Verdicts(_judge(stage, trial, announce), trial, request)
-        alone, each_s = trial.alone, round((time.monotonic() - began) / len(verdicts.results), 3)
+        trial = runner.run_trial(devices, alone)
+        verdicts = Verdicts(_judge(runner, trial, announce), trial, request)
+        alone, each_s = trial.baseline, round((time.monotonic() - began) / len(verdicts.results), 3)
         results += [replace(result, duration_s=each_s) for result in verdicts.results]
         unused -= verdicts.causes
         cards |= trial.cards
@@ -97,7 +100,7 @@ def study(request: Request, interpreter: Interpreter, *, announce: Callable[[str
         everywhere = len(counts) == len(request.devices)
         run.notes.append(note if everywhere else f"On {' and '.join(map(str, counts))} devices: {note}")
     run.notes += [f"Listed as intended, but not found: {', '.join(sorted(unused))}."] * bool(unused)
-    run.notes += [*launch.notes(os.environ), interpreter.protection.note(stage.runs), _BLIND_SPOT]
+    run.notes += [*launch.notes(os.environ), interpreter.protection.note(runner.runs), _BLIND_SPOT]
     run.environment.targets[request.name] = TargetEnvironment(
         driver="script", python=alone.python, gpus=len(cards), packages=alone.packages
     )

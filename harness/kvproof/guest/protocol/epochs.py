@@ -1,0 +1,64 @@
+"""What a script's loaders hold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from kvproof.guest.protocol import Message
+
+
+@dataclass
+class Tally(Message):
+    """Any number of indices or digests, summed up in bounded memory."""
+
+    count: int = 0
+    sequence: str = ""  # a digest of them all, in their order
+    head: list[int] = field(default_factory=list)  # the first ones
+    marked: int = 0  # how many went into `bits`
+    bits: bytes = b""  # compressed: one for each index of the dataset
+    hashes: list[int] = field(default_factory=list)  # of the others
+    times: list[int] = field(default_factory=list)  # how often each of those came
+    level: int = 0  # only those whose hash ends in so many zero bits were kept
+
+    @property
+    def kept(self) -> dict[int, int]:
+        return dict(zip(self.hashes, self.times))
+
+
+@dataclass
+class Epoch(Message):
+    """One pass over a training loader, listed without training."""
+
+    site: str
+    dataset: int = 0  # counted in the order of their first use
+    number: int = 1
+    planned_epochs: int = 0
+    in_plain_loop: bool = False
+    trained_to_end: bool = False
+    streams: bool = False  # an IterableDataset has no indices
+    complete: bool = False  # listed to its end
+    endless: bool = False  # `samples` is then the sampler's first pass over the dataset
+    problem: str = ""  # the exception that ended the listing
+    declared_length: int = 0
+    batches: int = 0
+    largest_batch: int = 0
+    shuffles: bool = False
+    has_set_epoch: bool = False
+    fingerprint: int = 0  # equal where ranks hold one dataset; 0 if an index says nothing about its sample
+    order: Tally = field(default_factory=Tally)  # as the sampler gave them
+    samples: Tally = field(default_factory=Tally)  # the same, through any Subset
+    readable: bool = False  # a sample is the same each time it is read
+    contents: Tally = field(default_factory=Tally)  # digests: a stream's first ones, or a random draw of a dataset's
+    unread: str = ""  # the exception that ended the reading
+    fields: list[int] = field(
+        default_factory=list
+    )  # of a stream: a digest for each tensor of a batch that varies over the first batches
+    served: list[int] = field(default_factory=list)  # digests of those that were trained on
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.dataset, self.number
+
+    @property
+    def size(self) -> int:
+        return self.contents.count if self.streams else self.samples.count

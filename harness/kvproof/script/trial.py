@@ -1,0 +1,63 @@
+"""The runs of one script that are judged against each other."""
+
+from msgspec import Struct, field
+
+from kvproof.guest.cuda import CPU
+from kvproof.guest.protocol.epochs import Epoch
+from kvproof.script.recording import Step, Trace
+
+
+class Trial(Struct, kw_only=True):
+    """The script on N devices, with the one-device runs that it is compared with."""
+
+    steps: int  # as asked for; a rank may make a few more, to show its second epoch
+    baseline: Trace  # untouched
+    ranks: list[Trace]
+    joined_replay: Trace = field(default_factory=Trace)  # fed all the ranks' samples
+    perturbed_replay: Trace = field(default_factory=Trace)  # the same, with each weight moved by one rounding error
+    rank_replays: list[Trace] = []  # each fed one rank's samples; only made when a judge asks
+    cut_baseline: Trace | None = None  # one device with its first epoch ended early; only made if the ranks crash there
+    patient: bool = False  # the samples were read at length; only done when a judge asks
+
+    @property
+    def epochs(self) -> list[list[Epoch]]:
+        """The epochs that every rank reported, each as the ranks' parts."""
+        by_rank = [{epoch.key: epoch for epoch in rank.epochs} for rank in self.ranks]
+        return [[own[key] for own in by_rank] for key in by_rank[0] if all(key in own for own in by_rank)]
+
+    @property
+    def devices(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def cards(self) -> set[str]:
+        return {card for rank in self.ranks for card in rank.cards}
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        """Where the ranks reported their tensors to be, if any used a card."""
+        return tuple(sorted({place for rank in self.ranks for place in rank.cards or [CPU]})) if self.cards else ()
+
+    @property
+    def together(self) -> int:
+        """How many steps all ranks took together. After a Join with uneven inputs, their numbers part."""
+        joins = [tuple(event.step for event in rank.happened("join-end")) for rank in self.ranks]
+        counts = [len(rank.steps) for rank in self.ranks]
+        for turn in range(max(map(len, joins))):
+            ends = [own[turn] if turn < len(own) else count for own, count in zip(joins, counts, strict=True)]
+            if len(set(ends)) > 1:
+                return min(ends)
+        return min(counts)
+
+    @property
+    def in_step(self) -> int:
+        """How many of those were asked for. The rest follow an epoch that was ended early, and are not replayed."""
+        return min(self.together, self.steps)
+
+    @property
+    def first_uneven_step(self) -> int | None:
+        """The first step to which the ranks came after unequal numbers of backward passes."""
+        return next((at for at in range(self.together) if len({step.micro for step in self.at(at)}) > 1), None)
+
+    def at(self, index: int) -> list[Step]:
+        return [rank.steps[index] for rank in self.ranks]
