@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from kvproof.checks.catalogue import CHECKS, cells_of
-from kvproof.checks.check import Stage
+from kvproof.checks.check import CheckContext
+from kvproof.checks.registry import CHECKS, cells_of
 from kvproof.execution.host import Host
 from kvproof.guest import Unobservable
 from kvproof.matrix.runner import Runner
@@ -37,7 +37,7 @@ LOADER_CHECKS = {"data.coverage", "data.order", "counts.epochs", "counts.short_w
 
 
 def _plays(cell, offer):
-    return CHECKS[cell.check].plays(Stage(offer, cell.world.devices, 1), cell.choices)
+    return CHECKS[cell.check].plays(CheckContext(offer, cell.world.devices, 1), cell.choices)
 
 
 def _skipped(runner, world, offer):

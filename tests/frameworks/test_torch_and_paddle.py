@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from kvproof.checks.catalogue import CHECKS
-from kvproof.checks.check import Stage
+from kvproof.checks.check import CheckContext
+from kvproof.checks.registry import CHECKS
 from kvproof.execution.host import Host
 from kvproof.guest import Unobservable
 from kvproof.matrix.runner import Runner
@@ -45,20 +45,22 @@ class Bench:
         self.runner = stack.enter_context(Runner(target, description, seed=0))
 
     def cells(self, kvstore, devices):
-        stage, world = Stage(self.offers[kvstore], devices, 1, 0), WorldKey(self.name, kvstore, devices, 1)
-        return [(Cell(world, name, each), stage) for name, check in CHECKS.items() for each in check.variants(stage)]
+        context, world = CheckContext(self.offers[kvstore], devices, 1, 0), WorldKey(self.name, kvstore, devices, 1)
+        return [
+            (Cell(world, name, each), context) for name, check in CHECKS.items() for each in check.variants(context)
+        ]
 
     def play(self, kvstore, devices, label, fault=""):
         self.runner.close_worlds()
         self._choice.write_text(fault)
-        ((cell, stage),) = [pair for pair in self.cells(kvstore, devices) if pair[0].id.endswith(f"/{label}")]
-        return self.runner.run_plays(cell, CHECKS[cell.check].plays(stage, cell.choices), confirm=False)
+        ((cell, context),) = [pair for pair in self.cells(kvstore, devices) if pair[0].id.endswith(f"/{label}")]
+        return self.runner.run_plays(cell, CHECKS[cell.check].plays(context, cell.choices), confirm=False)
 
     def skips(self, kvstore, devices):
         """Yield each cell with its reason to be skipped, which is empty if it is played."""
-        for cell, stage in self.cells(kvstore, devices):
+        for cell, context in self.cells(kvstore, devices):
             try:
-                yield cell, self.runner.reason_to_skip(kvstore, CHECKS[cell.check].plays(stage, cell.choices))
+                yield cell, self.runner.reason_to_skip(kvstore, CHECKS[cell.check].plays(context, cell.choices))
             except Unobservable as reason:
                 yield cell, str(reason)
 

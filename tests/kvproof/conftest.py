@@ -3,14 +3,14 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from kvproof.checks.catalogue import cells_of
+from kvproof.checks.registry import cells_of
+from kvproof.config.matrix import Config
 from kvproof.guest.faults import catalogue
-from kvproof.matrix.config import Config
 from kvproof.matrix.request import Request
-from kvproof.matrix.selftest import Plot
-from kvproof.matrix.solo import open_solo
 from kvproof.model.cell import WorldKey
 from kvproof.model.record import Environment, Result, Run, RunRecord
+from kvproof.tools.selftest import FaultRunner
+from kvproof.tools.single_target import open_single_target
 
 
 @pytest.fixture(scope="session")
@@ -45,7 +45,7 @@ def record_of():
 
 @pytest.fixture(scope="session")
 def reference():
-    return open_solo(Config(), Request())
+    return open_single_target(Config(), Request())
 
 
 @pytest.fixture(scope="session")
@@ -59,9 +59,9 @@ def under_fault(reference):
         fault = catalogue()[name]
         world = WorldKey("reference", fault.kvstore, devices or fault.devices, fault.workers)
         cells = cells_of(world, reference.prepared.description.kvstores[fault.kvstore])
-        plot.plant(fault)
-        return plot.run(next(cell for cell in cells if cell.id == f"{world.id}/{label}"))
+        runner.plant(fault)
+        return runner.run(next(cell for cell in cells if cell.id == f"{world.id}/{label}"))
 
     with ExitStack() as resources:
-        plot = Plot(reference, resources, reference.prepared.target.deadline_s)
+        runner = FaultRunner(reference, resources, reference.prepared.target.deadline_s)
         yield play

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from kvproof.archive.circumstances import is_script, script_command
+from kvproof.archive.run_context import is_script, script_command
 from kvproof.model.record import Run, RunRecord
 from kvproof.model.storage import digest
 

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 import msgspec
 
-from kvproof.archive.circumstances import Change, Circumstances, Options, changes, circumstances, unlike_options
+from kvproof.archive.run_context import Change, Circumstances, Options, changes, circumstances, unlike_options
 from kvproof.archive.store import Archive, lineage, order
 from kvproof.model.record import Result, Run, RunRecord
 from kvproof.model.storage import to_json

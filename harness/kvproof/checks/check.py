@@ -1,4 +1,4 @@
-"""What a check is: a function from a stage and a choice on each of its axes to the scenarios that provoke a bug."""
+"""What a check is: a function from a context and a choice on each of its axes to the scenarios that provoke a bug."""
 
 import inspect
 import itertools
@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from kvproof.guest.contract import Unobservable
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.scenario import Play, Scenario
 
 
 @dataclass(frozen=True)
-class Stage:
+class CheckContext:
     """All that a check may know: a world's size, what its driver declares, and a seed. It has no target's name."""
 
-    offer: Offer
+    offer: Capabilities
     devices: int
     workers: int
     seed: int = 0
@@ -34,15 +34,15 @@ class Stage:
     def offers(self, feature: str) -> bool:
         return feature in self.offer.features
 
-    def resized(self, devices: int) -> "Stage":
+    def resized(self, devices: int) -> "CheckContext":
         return replace(self, devices=devices)
 
     def play(self, scenario: Scenario) -> Play:
         return Play(self.devices, self.workers, scenario)
 
 
-# The choices of an axis may depend on the stage. With none there is no cell, and "" does not show in a cell's id.
-Axis = Sequence[str] | Callable[[Stage], Sequence[str]]
+# The choices of an axis may depend on the context. With none there is no cell, and "" does not show in a cell's id.
+Axis = Sequence[str] | Callable[[CheckContext], Sequence[str]]
 Builder = Callable[..., Scenario | list[Play]]
 
 
@@ -57,13 +57,13 @@ class Check:
     needs: tuple[str, ...] = ()  # kinds of evidence without which it cannot pass
     wants: tuple[str, ...] = ()  # kinds that it can do without, but whose absence a pass must mention
 
-    def variants(self, stage: Stage) -> list[tuple[str, ...]]:
-        return list(itertools.product(*(axis(stage) if callable(axis) else axis for axis in self.axes)))
+    def variants(self, context: CheckContext) -> list[tuple[str, ...]]:
+        return list(itertools.product(*(axis(context) if callable(axis) else axis for axis in self.axes)))
 
-    def plays(self, stage: Stage, choices: Sequence[str]) -> list[Play]:
-        """Build one cell's scenarios. Raises `Unobservable` where the check cannot see its fact on this stage."""
-        built = self.builder(stage, *choices)
-        return built if isinstance(built, list) else [stage.play(built)]
+    def plays(self, context: CheckContext, choices: Sequence[str]) -> list[Play]:
+        """Build one cell's scenarios. Raises `Unobservable` where the check cannot see its fact on this context."""
+        built = self.builder(context, *choices)
+        return built if isinstance(built, list) else [context.play(built)]
 
 
 def check(
@@ -86,10 +86,10 @@ def require(condition: object, reason: str) -> None:
         raise Unobservable(reason)
 
 
-def where(condition: Callable[[Stage], object], *choices: str) -> Axis:
-    """Return an axis that has cells only on some stages."""
-    return lambda stage: (choices or ("",)) if condition(stage) else ()
+def where(condition: Callable[[CheckContext], object], *choices: str) -> Axis:
+    """Return an axis that has cells only on some contexts."""
+    return lambda context: (choices or ("",)) if condition(context) else ()
 
 
-SEVERAL_RANKS = where(lambda stage: stage.ranks > 1)
-SEVERAL_REPLICAS = where(lambda stage: stage.replicas > 1)
+SEVERAL_RANKS = where(lambda context: context.ranks > 1)
+SEVERAL_REPLICAS = where(lambda context: context.replicas > 1)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from kvproof.checks.check import Stage
+from kvproof.checks.check import CheckContext
 from kvproof.checks.store_plan import StorePlan, some_keys
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.operations import Die
 from kvproof.model.scenario import Play
 from kvproof.model.store_scenario import Call, StoreScenario, Verb
@@ -37,11 +37,11 @@ def controlled_refusals(scenario: StoreScenario) -> int:
     return sum(call.verb not in untried for call in _calls(scenario) if call.refused)
 
 
-def _sound_calls(scenario: StoreScenario, stage: Stage) -> StoreScenario:
+def _sound_calls(scenario: StoreScenario, context: CheckContext) -> StoreScenario:
     rounds = sorted({_ROUNDS[verb] for verb in _only_misused(scenario) if verb in _ROUNDS})
     if not rounds:
         return scenario
-    plan, shapes = StorePlan(stage), some_keys(stage, (2,))
+    plan, shapes = StorePlan(context), some_keys(context, (2,))
     plan.init(shapes)
     for verb in rounds:
         plan.round(tuple(shapes), verb)
@@ -61,15 +61,15 @@ def _legal_twin(scenario: TrainingScenario) -> TrainingScenario:
     return replace(scenario, operations=tuple(replace(op, refused="") if isinstance(op, Train) else op for op in alive))
 
 
-def _control(play: Play, offer: Offer) -> Play:
+def _control(play: Play, offer: Capabilities) -> Play:
     if isinstance(play.scenario, TrainingScenario):
         return replace(play, scenario=_legal_twin(play.scenario))
     if isinstance(play.scenario, StoreScenario):
-        return replace(play, scenario=_sound_calls(play.scenario, Stage(offer, play.devices, play.workers)))
+        return replace(play, scenario=_sound_calls(play.scenario, CheckContext(offer, play.devices, play.workers)))
     return play
 
 
-def control_of(plays: Sequence[Play], offer: Offer) -> list[Play]:
+def control_of(plays: Sequence[Play], offer: Capabilities) -> list[Play]:
     """Return plays with nothing in them to refuse, or none if these need no control."""
     twins = [_control(play, offer) for play in plays]
     return [] if twins == list(plays) else twins

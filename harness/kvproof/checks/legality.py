@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from kvproof.model import store_scenario as store
 from kvproof.model import training_scenario as training
 from kvproof.model.errors import CannotTell
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.scenario import Play, StockScenario
 from kvproof.oracle.store import interpret
 
 _MAX_REPLICAS = 256
 
 
-def _store(scenario: store.StoreScenario, offer: Offer, ranks: int, devices: int) -> Iterator[str]:
+def _store(scenario: store.StoreScenario, offer: Capabilities, ranks: int, devices: int) -> Iterator[str]:
     if len(scenario.ranks) != ranks:
         yield f"it has operations for {len(scenario.ranks)} rank(s), and this target's world has {ranks}"
     operations = [each for own in scenario.ranks for each in own]
@@ -55,7 +55,7 @@ def _training(scenario: training.TrainingScenario, replicas: int, saved: set[str
     yield from (f"it has no parameter {name!r}" for name in sorted(mentioned - names - {""}))
 
 
-def _problems(play: Play, offer: Offer, saved: set[str]) -> Iterator[str]:
+def _problems(play: Play, offer: Capabilities, saved: set[str]) -> Iterator[str]:
     replicas = play.devices * play.workers
     if replicas > _MAX_REPLICAS:
         yield f"it has {replicas} replicas, and a world may have {_MAX_REPLICAS} at most"
@@ -70,7 +70,7 @@ def _problems(play: Play, offer: Offer, saved: set[str]) -> Iterator[str]:
             yield f"each pass needs rows for {replicas} replica(s)"
 
 
-def why_illegal(plays: Sequence[Play], offer: Offer) -> str:
+def why_illegal(plays: Sequence[Play], offer: Capabilities) -> str:
     """Name the first problem of these plays, or return nothing."""
     saved: set[str] = set()
     found = (f"play {n}: {problem}" for n, play in enumerate(plays, 1) for problem in _problems(play, offer, saved))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kvproof.guest import features
 from kvproof.model import store_scenario as store
 from kvproof.model import training_scenario as training
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.operations import Die, Optimizer
 from kvproof.model.scenario import LifecycleScenario, Scenario, SettingScenario, StockScenario
 
@@ -116,7 +116,7 @@ def _training(scenario: training.TrainingScenario) -> Iterator[str]:
                 yield from ["resize"] * (operation is scenario.operations[0] and bool(operation.checkpoint))
 
 
-def lacking(feature: str, offer: Offer) -> str:
+def lacking(feature: str, offer: Capabilities) -> str:
     """Say why a target lacks a feature; nothing if it has it."""
     if feature == _IN_STEP:
         return "an asynchronous store does not keep its replicas in step" if offer.asynchronous else ""
@@ -125,7 +125,7 @@ def lacking(feature: str, offer: Offer) -> str:
     return offer.lacks.get(feature) or f"the driver does not offer {features.meaning(feature)}"
 
 
-def reason_to_skip(scenario: Scenario, offer: Offer, devices: int) -> str:
+def reason_to_skip(scenario: Scenario, offer: Capabilities, devices: int) -> str:
     """Say why a target, with this many devices to a rank, cannot play a scenario; nothing if it can."""
     match scenario:
         case store.StoreScenario():

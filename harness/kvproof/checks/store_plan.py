@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from kvproof.checks.check import Stage
+from kvproof.checks.check import CheckContext
 from kvproof.guest.recipes import mix
 from kvproof.model import store_scenario as ops
 from kvproof.model.operations import DType, Meet, Optimizer, Recipe, Shape
-from kvproof.oracle.ball import PRECISION
+from kvproof.oracle.error_bounds import PRECISION
 
 Buffers = tuple[tuple[str, ...], ...]  # for each key, a buffer for each device
 Values = Callable[[int, ops.Key], Recipe]  # by replica and key
@@ -21,11 +21,11 @@ _ROUNDS_OF_ROOM = 4  # with an optimizer, this many rounds add up with no roundi
 class StorePlan:
     """An asynchronous store has no rounds to add up. It gets an optimizer, and its ranks take turns."""
 
-    def __init__(self, stage: Stage, *, dtype: DType = "float32", optimizer: Optimizer | None = None) -> None:
-        self.stage = stage
-        self.ranks = range(stage.ranks)
+    def __init__(self, context: CheckContext, *, dtype: DType = "float32", optimizer: Optimizer | None = None) -> None:
+        self.context = context
+        self.ranks = range(context.ranks)
         self._dtype = dtype
-        self._optimizer = optimizer or (SUBTRACT if stage.offer.asynchronous else None)
+        self._optimizer = optimizer or (SUBTRACT if context.offer.asynchronous else None)
         self._operations: list[list[ops.StoreOperation]] = [[] for _ in self.ranks]
         self._templates: dict[ops.Key, Recipe] = {}
         self._serial = itertools.count()
@@ -46,8 +46,8 @@ class StorePlan:
 
     def recipe(self, shape: Shape, **changes: object) -> Recipe:
         """Return new values, small enough that their sums are exact."""
-        room = (1 << PRECISION[self._dtype]) // (self.stage.replicas * _ROUNDS_OF_ROOM)
-        seed = mix(self.stage.seed, next(self._serial))
+        room = (1 << PRECISION[self._dtype]) // (self.context.replicas * _ROUNDS_OF_ROOM)
+        seed = mix(self.context.seed, next(self._serial))
         return replace(Recipe(shape, seed, 1, max(2, min(1000, room)), dtype=self._dtype), **changes)
 
     def like(self, key: ops.Key, **changes: object) -> Recipe:
@@ -60,7 +60,7 @@ class StorePlan:
         return name
 
     def buffers(self, rank: int, keys: Sequence[ops.Key], values: Values | None = None) -> Buffers:
-        devices, make = self.stage.rank_devices, values or (lambda _, key: self.like(key))
+        devices, make = self.context.rank_devices, values or (lambda _, key: self.like(key))
         return tuple(
             tuple(self.buffer(rank, make(rank * devices + device, key), device) for device in range(devices))
             for key in keys
@@ -77,7 +77,7 @@ class StorePlan:
         self._templates |= {key: each if isinstance(each, Recipe) else Recipe(each) for key, each in shapes.items()}
 
     def starts(self, rank: int, keys: Sequence[ops.Key]) -> Buffers:
-        device = None if self.stage.offers("host_arrays") else 0
+        device = None if self.context.offers("host_arrays") else 0
         return tuple((self.buffer(rank, self.like(key), device),) for key in keys)
 
     def init(self, shapes: Mapping[ops.Key, Shape | Recipe]) -> list[Buffers]:
@@ -116,7 +116,7 @@ class StorePlan:
         """Yield each rank, for its part in one round."""
         for rank in self.ranks:
             yield rank
-            if self.stage.offer.asynchronous:
+            if self.context.offer.asynchronous:
                 self.meet()
 
     def round(self, keys: Sequence[ops.Key], verb: ops.Verb = "push", values: Values | None = None) -> None:
@@ -139,5 +139,5 @@ def keys_of(kind: str, shapes: Iterable[Shape]) -> dict[ops.Key, Shape]:
     }
 
 
-def some_keys(stage: Stage, *shapes: Shape) -> dict[ops.Key, Shape]:
-    return keys_of("int" if stage.offers("int_keys") else "str", shapes)
+def some_keys(context: CheckContext, *shapes: Shape) -> dict[ops.Key, Shape]:
+    return keys_of("int" if context.offers("int_keys") else "str", shapes)

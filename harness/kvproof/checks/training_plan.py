@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kvproof.checks.check import Stage
+from kvproof.checks.check import CheckContext
 from kvproof.guest.recipes import mix
 from kvproof.model import training_scenario as ops
 from kvproof.model.operations import Optimizer, Recipe, Schedule, Shape
@@ -27,18 +27,18 @@ OPTIMIZERS = {
 _FLAGS = {"on-store": True, "on-worker": False, "": None}
 
 
-def sites(stage: Stage) -> Sequence[str]:
+def sites(context: CheckContext) -> Sequence[str]:
     """An axis: where updates can be asked to run. A store for a lone replica has a check of its own."""
-    if not stage.offers("update_on_kvstore"):
+    if not context.offers("update_on_kvstore"):
         return ("",)
-    if stage.offer.asynchronous:
+    if context.offer.asynchronous:
         return ("on-store",)
-    return ("on-store", "on-worker") if stage.replicas > 1 else ("on-worker",)
+    return ("on-store", "on-worker") if context.replicas > 1 else ("on-worker",)
 
 
-def on_worker(stage: Stage) -> str:
+def on_worker(context: CheckContext) -> str:
     """Return the site at which gradients and optimizer state are in view, if there is one."""
-    return sites(stage)[-1]
+    return sites(context)[-1]
 
 
 def scheduled(name: str, form: str = "factor") -> Optimizer:
@@ -47,18 +47,18 @@ def scheduled(name: str, form: str = "factor") -> Optimizer:
     return replace(optimizer, schedule=Schedule(form, optimizer.options["learning_rate"]))  # type: ignore[arg-type]
 
 
-def with_any_schedule(stage: Stage, name: str) -> Optimizer:
-    forms = [form for form in ("factor", "linear") if stage.offers(f"{form}_schedule")]
+def with_any_schedule(context: CheckContext, name: str) -> Optimizer:
+    forms = [form for form in ("factor", "linear") if context.offers(f"{form}_schedule")]
     return scheduled(name, forms[0]) if forms else OPTIMIZERS[name]
 
 
 class TrainingPlan:
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
+    def __init__(self, context: CheckContext) -> None:
+        self.context = context
         self._samples = itertools.count()
 
     def parameter(self, name: str, shape: Shape, **changes: Any) -> ops.Parameter:
-        return replace(ops.Parameter(name, Recipe(shape, mix(self.stage.seed, name), -4, 4)), **changes)
+        return replace(ops.Parameter(name, Recipe(shape, mix(self.context.seed, name), -4, 4)), **changes)
 
     def parameters(self) -> tuple[ops.Parameter, ...]:
         """Return the usual model: two parameters of one odd shape."""
@@ -86,12 +86,12 @@ class TrainingPlan:
         return ops.Batch(tuple(itertools.islice(self._samples, size)), **changes)
 
     def one_pass(self, size: int = 2, **changes: Any) -> ops.Pass:
-        return tuple(self.batch(size, **changes) for _ in range(self.stage.replicas))
+        return tuple(self.batch(size, **changes) for _ in range(self.context.replicas))
 
     def odd_pass(self, replica: int, **changes: Any) -> ops.Pass:
         """Return a pass in which one replica's batch is unlike the others."""
-        odd = replica % self.stage.replicas
-        return tuple(self.batch(**changes if each == odd else {}) for each in range(self.stage.replicas))
+        odd = replica % self.context.replicas
+        return tuple(self.batch(**changes if each == odd else {}) for each in range(self.context.replicas))
 
     def window(self, passes: int = 1, size: int = 2, **changes: Any) -> ops.Window:
         return tuple(self.one_pass(size, **changes) for _ in range(passes))
@@ -101,8 +101,8 @@ class TrainingPlan:
 
     def exact_train(self, steps: int) -> ops.Train:
         """Give each replica one sample a step, or two, so that each update has a power of two and no mean rounds."""
-        updates = self.stage.ranks if self.stage.offer.asynchronous else 1
-        replicas = self.stage.replicas // updates
+        updates = self.context.ranks if self.context.offer.asynchronous else 1
+        replicas = self.context.replicas // updates
         extra = 2 ** (replicas - 1).bit_length() - replicas
         sizes = ([2] * extra + [1] * (replicas - extra)) * updates
         return ops.Train(tuple((tuple(map(self.batch, sizes)),) for _ in range(steps)))
@@ -117,9 +117,9 @@ class TrainingPlan:
         **options: Any,
     ) -> ops.TrainingScenario:
         """`also` names further evidence, which is judged where the driver offers it and the workers hold it."""
-        in_view = site != "on-store" and not self.stage.offer.asynchronous
-        extra = [quantity for quantity in also if in_view and self.stage.offers(quantity)]
-        defaults: dict[str, Any] = {"seed": self.stage.seed, "update_on_kvstore": _FLAGS[site]}
+        in_view = site != "on-store" and not self.context.offer.asynchronous
+        extra = [quantity for quantity in also if in_view and self.context.offers(quantity)]
+        defaults: dict[str, Any] = {"seed": self.context.seed, "update_on_kvstore": _FLAGS[site]}
         options["observe"] = (*options.get("observe", ("weights",)), *extra)
         return ops.TrainingScenario(
             tuple(parameters) or self.parameters(),

@@ -8,19 +8,20 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from kvproof.config import values
+from kvproof.config.flags import DEFAULT_OUT, add_config_flag, add_flags, add_jobs_flag
+from kvproof.config.matrix import Config, find_config, read_python_version, read_requirements
+from kvproof.config.targets import TargetSpec
 from kvproof.execution.machine import begin_run
-from kvproof.matrix import bisection, values
-from kvproof.matrix.config import Config, find_config, read_python_version, read_requirements
-from kvproof.matrix.flags import DEFAULT_OUT, add_config_flag, add_flags, add_jobs_flag
-from kvproof.matrix.ledger import Ledger
 from kvproof.matrix.plan import make_plan
 from kvproof.matrix.request import Request, read_jobs, read_request, settle
+from kvproof.matrix.result_collector import ResultCollector
 from kvproof.matrix.session import run_session
-from kvproof.matrix.targets import Recipe
 from kvproof.model.errors import UsageError
 from kvproof.model.record import Result, exit_status
 from kvproof.report import claim, publish, retract
 from kvproof.report.text import counted, one_line
+from kvproof.tools import bisection
 
 _OUTCOMES = {0: "passes", 1: "fails", 3: "cannot tell of some cells"}  # by exit status
 
@@ -38,14 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_jobs_flag(add)
 
 
-def _recipe(arguments: argparse.Namespace, config: Config) -> Recipe:
+def _recipe(arguments: argparse.Namespace, config: Config) -> TargetSpec:
     if len(config.targets) != 1:
         raise UsageError(f"bisect works on one target, and {len(config.targets)} are chosen. Name one with --target.")
-    recipe = config.targets[0]
+    spec = config.targets[0]
     if arguments.python_version:
-        recipe = replace(recipe, python_version=read_python_version(arguments.python_version, "--python-version"))
-    others = (*recipe.requirements, *read_requirements(arguments.others, "--with"))
-    return replace(recipe, requirements=others if others or recipe.base_requirements else ("numpy",))
+        spec = replace(spec, python_version=read_python_version(arguments.python_version, "--python-version"))
+    others = (*spec.requirements, *read_requirements(arguments.others, "--with"))
+    return replace(spec, requirements=others if others or spec.base_requirements else ("numpy",))
 
 
 def _in_words(results: list[Result]) -> str:
@@ -64,7 +65,7 @@ def _judge(config: Config, request: Request, out: Path, jobs: str | None) -> bis
     for name, prepared in plan.prepared.items():
         plan.replays[name] += " " + shlex.join(["--python", prepared.target.python])
     retract(out)
-    record, interrupted = run_session(Ledger(plan, run), out, jobs=read_jobs(jobs, run.environment.cpus))
+    record, interrupted = run_session(ResultCollector(plan, run), out, jobs=read_jobs(jobs, run.environment.cpus))
     if interrupted:
         raise KeyboardInterrupt
     publish(record, out)
@@ -79,12 +80,12 @@ def main(arguments: argparse.Namespace) -> int:
     ends = bisection.read_release(arguments.old, "OLD"), bisection.read_release(arguments.new, "NEW")
     request = read_request(vars(arguments) | {"target": arguments.target or package})
     config = settle(find_config(arguments.config), request)
-    recipe = _recipe(arguments, config)
+    spec = _recipe(arguments, config)
     bisection.releases_between(*ends, [])
     if arguments.releases is not None:
         listed = [bisection.read_release(name, "--releases") for name in values.names(arguments.releases, "--releases")]
     else:
-        listed = bisection.published_releases(package, recipe.python_version)
+        listed = bisection.published_releases(package, spec.python_version)
     releases = bisection.releases_between(*ends, listed)
     out = Path(arguments.out or DEFAULT_OUT)
     for release in releases:
@@ -92,7 +93,7 @@ def main(arguments: argparse.Namespace) -> int:
     print(f"{counted(len(releases), 'release')} of {package} from {releases[0]} to {releases[-1]}", flush=True)
 
     def judge(release: str) -> bisection.Results:
-        one = replace(config, targets=(bisection.pinned(recipe, package, release),), notebooks=(), known=())
+        one = replace(config, targets=(bisection.pinned(spec, package, release),), notebooks=(), known=())
         return _judge(one, request, out / release, arguments.jobs)
 
     change = bisection.find_change(releases, judge)

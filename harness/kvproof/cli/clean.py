@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from kvproof.matrix.flags import DEFAULT_OUT, path
+from kvproof.config.flags import DEFAULT_OUT, path
 from kvproof.report import retract
 
 

@@ -5,7 +5,7 @@ import sys
 from datetime import UTC, datetime
 
 from kvproof.archive.store import Archive
-from kvproof.matrix.flags import hours, path
+from kvproof.config.flags import hours, path
 from kvproof.report.dashboard import write_dashboard
 from kvproof.report.text import counted, one_line
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from kvproof.archive.triage import compare
-from kvproof.matrix.flags import path
+from kvproof.config.flags import path
 from kvproof.model.record import load_record
 from kvproof.report import terminal
 

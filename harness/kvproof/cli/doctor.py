@@ -2,7 +2,7 @@
 
 import argparse
 
-from kvproof.matrix.flags import add_config_flag, add_flags
+from kvproof.config.flags import add_config_flag, add_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,10 +11,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from kvproof.matrix.config import find_config
-    from kvproof.matrix.diagnosis import diagnose
+    from kvproof.config.matrix import find_config
     from kvproof.matrix.request import read_request
     from kvproof.report.text import counted, printable
+    from kvproof.tools.doctor import diagnose
 
     problems = 0
     for finding in diagnose(find_config(arguments.config), read_request(vars(arguments))):

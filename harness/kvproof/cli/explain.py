@@ -13,14 +13,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from kvproof.checks.catalogue import INVARIANTS
+    from kvproof.checks.registry import INVARIANTS, all_checks
+    from kvproof.config import values
+    from kvproof.config.check_patterns import checks_matching, without_variant
     from kvproof.guest.faults import catalogue
-    from kvproof.matrix import values
-    from kvproof.matrix.catalogue import checks_matching, without_variant
 
     label = without_variant(arguments.check).rpartition("/")[2]
     patterns = values.patterns(label, "CHECK")
-    entries = {entry.id: entry for pattern in patterns for entry in checks_matching(pattern, "CHECK")}
+    entries = {check: all_checks()[check] for pattern in patterns for check in checks_matching(pattern, "CHECK")}
     pages = []
     for entry in entries.values():
         lines = [entry.id, "=" * len(entry.id), entry.summary, ""]

@@ -7,7 +7,7 @@ import signal
 from collections import Counter
 from pathlib import Path
 
-from kvproof.matrix.flags import DEFAULT_OUT, add_config_flag, add_flags
+from kvproof.config.flags import DEFAULT_OUT, add_config_flag, add_flags
 from kvproof.model.errors import UsageError
 
 
@@ -27,37 +27,37 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError("exploring needs Hypothesis: pip install 'kvproof[explore]'")
     from msgspec.structs import replace
 
+    from kvproof.config import values
+    from kvproof.config.matrix import find_config
     from kvproof.execution.machine import begin_run
-    from kvproof.matrix import values
-    from kvproof.matrix.bench import Outcome
-    from kvproof.matrix.config import find_config
+    from kvproof.matrix.cell_executor import Outcome
     from kvproof.matrix.controller import announce
-    from kvproof.matrix.explore import Exploration, explore, passes
     from kvproof.matrix.request import read_request
-    from kvproof.matrix.solo import open_solo
     from kvproof.model.record import exit_status
     from kvproof.model.storage import to_json
     from kvproof.report import publish, replacing, terminal
+    from kvproof.tools.explore import Exploration, explore, passes
+    from kvproof.tools.single_target import open_single_target
 
     seconds, request = values.seconds(arguments.seconds, "--seconds"), read_request(vars(arguments))
     config, out = find_config(arguments.config), Path(arguments.out or DEFAULT_OUT)
     run = begin_run(project=config.folder)
     with replacing(out):
-        solo = open_solo(config, request, announce=announce)
+        single = open_single_target(config, request, announce=announce)
     exploration, interrupted = Exploration(), False
     try:
-        explore(solo, exploration, seconds=seconds, tell=lambda found: announce(f"Found {found.result.id}"))
+        explore(single, exploration, seconds=seconds, tell=lambda found: announce(f"Found {found.result.id}"))
     except KeyboardInterrupt:
         interrupted = True
 
     tally = sum(exploration.tallies.values(), Counter[str]())
     counts = ", ".join(f"{count} {outcome}" for outcome, count in tally.most_common())
-    notes = [f"Generated scenarios, from seed {solo.config.seed}: {counts or 'none'}."]
+    notes = [f"Generated scenarios, from seed {single.config.seed}: {counts or 'none'}."]
     notes += ["The search was interrupted."] * interrupted
     outcomes = [Outcome(found.result, to_json(found.file, indent=1)) for found in exploration.found.values()]
-    record = solo.record(run, [*outcomes, *map(Outcome, passes(exploration))], out, notes=notes)
+    record = single.record(run, [*outcomes, *map(Outcome, passes(exploration))], out, notes=notes)
     record.results[:] = [
-        replace(each, replay=shlex.join(["kvproof", "replay", str(out / each.evidence), *solo.target_flags()]))
+        replace(each, replay=shlex.join(["kvproof", "replay", str(out / each.evidence), *single.target_flags()]))
         if each.evidence
         else each
         for each in record.results

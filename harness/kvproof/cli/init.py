@@ -24,7 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
         folder.mkdir(parents=True, exist_ok=True)
         for path in paths:
             with path.open("xb") as file:
-                file.write((files("kvproof.matrix") / "starter" / f"{path.name}.in").read_bytes())
+                file.write((files("kvproof.config") / "starter" / f"{path.name}.in").read_bytes())
     except OSError as error:
         raise UsageError(f"cannot write in {folder}: {error.strerror}") from error
     command = "kvproof run" if folder == Path() else f"kvproof run --config {shlex.quote(str(config))}"

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterator
 
-from kvproof.matrix.flags import add_config_flag
+from kvproof.config.flags import add_config_flag
 from kvproof.model.storage import to_json
 
 Row = dict[str, object]
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _checks() -> Iterator[Row]:
-    from kvproof.matrix.catalogue import all_checks
+    from kvproof.checks.registry import all_checks
 
     for entry in all_checks().values():
         yield {"id": entry.id, "invariants": entry.invariants, "summary": entry.summary}
@@ -30,18 +30,18 @@ def _faults() -> Iterator[Row]:
 
 
 def _targets(config_file: str | None) -> Iterator[Row]:
+    from kvproof.config.matrix import find_config
     from kvproof.guest.drivers import BUILT_IN
-    from kvproof.matrix.config import find_config
 
     config = find_config(config_file)
-    recipes = {recipe.target.name: recipe for recipe in config.targets} if config.path else {}
-    for name, recipe in recipes.items():
-        built = [f"Python {recipe.python_version}"] * bool(recipe.python_version)
-        built += [*recipe.base_requirements, *recipe.requirements]
-        summary = f"from the config, with {recipe.target.python or ', '.join(built) or 'the Python of kvproof'}"
-        yield {"name": name, "driver": recipe.target.driver, "summary": summary}
+    specs = {spec.target.name: spec for spec in config.targets} if config.path else {}
+    for name, spec in specs.items():
+        built = [f"Python {spec.python_version}"] * bool(spec.python_version)
+        built += [*spec.base_requirements, *spec.requirements]
+        summary = f"from the config, with {spec.target.python or ', '.join(built) or 'the Python of kvproof'}"
+        yield {"name": name, "driver": spec.target.driver, "summary": summary}
     for name in BUILT_IN:
-        if name not in recipes:
+        if name not in specs:
             yield {"name": name, "driver": name, "summary": "built in"}
 
 

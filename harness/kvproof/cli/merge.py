@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from kvproof.archive.evidence import attach_evidence
 from kvproof.archive.likeness import STALE_AFTER
 from kvproof.archive.merge import merge
-from kvproof.matrix.flags import filled, hours, path
+from kvproof.config.flags import filled, hours, path
 from kvproof.model.errors import UsageError
 from kvproof.model.record import exit_status
 from kvproof.report import publish, retract, terminal

@@ -5,7 +5,7 @@ import sys
 from datetime import UTC, datetime, timedelta
 
 from kvproof.archive.store import Archive, lineage
-from kvproof.matrix.flags import filled, path
+from kvproof.config.flags import filled, path
 from kvproof.model.errors import UsageError
 from kvproof.report.text import counted, minute, one_line
 

@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from kvproof.matrix.flags import add_config_flag, add_flags
+from kvproof.config.flags import add_config_flag, add_flags
 from kvproof.model.errors import UsageError
 from kvproof.model.record import Result, exit_status
 from kvproof.model.scenario import load_scenario_file
@@ -34,18 +34,20 @@ def _print(result: Result) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from kvproof.matrix.config import find_config
+    from kvproof.config.matrix import find_config
     from kvproof.matrix.controller import announce
-    from kvproof.matrix.replay import replay
     from kvproof.matrix.request import read_request
-    from kvproof.matrix.solo import open_solo
+    from kvproof.tools.replay import replay
+    from kvproof.tools.single_target import open_single_target
 
     file = load_scenario_file(arguments.file)
     if not arguments.target and not re.fullmatch(r"[\w.+-]+(?<!\.py)", file.target, re.IGNORECASE):
         # A scenario file is data, perhaps from a stranger's bug report, so it may not choose code to run.
         raise UsageError(f"{arguments.file}: its target, {file.target[:100]!r}, is not a name. Give one with --target.")
     request = read_request(vars(arguments) | {"target": arguments.target or [file.target]})
-    result = replay(open_solo(find_config(arguments.config), request, announce=announce), file, place=arguments.file)
+    result = replay(
+        open_single_target(find_config(arguments.config), request, announce=announce), file, place=arguments.file
+    )
     _print(result)
     if file.fault and not request.fault:
         _print_fact(

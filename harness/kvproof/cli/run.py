@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from kvproof.matrix.flags import DEFAULT_OUT, add_config_flag, add_flags, add_jobs_flag
+from kvproof.config.flags import DEFAULT_OUT, add_config_flag, add_flags, add_jobs_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,12 +36,12 @@ def refused(words: Sequence[str], began: datetime) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from kvproof.config.matrix import find_config
     from kvproof.execution.machine import begin_run
-    from kvproof.matrix.config import find_config
     from kvproof.matrix.controller import announce
-    from kvproof.matrix.ledger import Ledger
     from kvproof.matrix.plan import make_plan
     from kvproof.matrix.request import read_jobs, read_remote_workers, read_request
+    from kvproof.matrix.result_collector import ResultCollector
     from kvproof.matrix.session import run_session
     from kvproof.model.record import exit_status
     from kvproof.report import publish, replacing, terminal
@@ -52,9 +52,9 @@ def main(arguments: argparse.Namespace) -> int:
     jobs = 0 if remote and arguments.jobs is None else read_jobs(arguments.jobs, run.environment.cpus)
     out, archive = Path(arguments.out or DEFAULT_OUT), Path(arguments.archive) if arguments.archive else None
     with replacing(out, archive=archive):
-        ledger = Ledger(make_plan(config, request, announce=announce), run)
-    with terminal.Progress(len(ledger.cells)) as progress:
-        record, interrupted = run_session(ledger, out, jobs=jobs, remote=remote, on_result=progress.advance)
+        collector = ResultCollector(make_plan(config, request, announce=announce), run)
+    with terminal.Progress(len(collector.cells)) as progress:
+        record, interrupted = run_session(collector, out, jobs=jobs, remote=remote, on_result=progress.advance)
     triage = publish(record, out, archive=None if interrupted else archive)
     terminal.print_summary(record, out, triage=triage)
     return 128 + signal.SIGINT if interrupted else exit_status(result.verdict for result in record.results)

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvproof.matrix import values
-from kvproof.matrix.flags import DEFAULT_OUT, add_config_flag, add_flags
-from kvproof.model.config_file import read_toml
+from kvproof.config import values
+from kvproof.config.flags import DEFAULT_OUT, add_config_flag, add_flags
+from kvproof.config.toml_file import read_toml
 from kvproof.script import request
 from kvproof.script.judges.finding import CAUSES
 

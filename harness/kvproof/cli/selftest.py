@@ -4,12 +4,12 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvproof.matrix.flags import DEFAULT_OUT, add_flags, add_jobs_flag
+from kvproof.config.flags import DEFAULT_OUT, add_flags, add_jobs_flag
 
 if TYPE_CHECKING:
     from kvproof.guest.faults import Fault
-    from kvproof.matrix.selftest import Trial
     from kvproof.model.record import Result
+    from kvproof.tools.selftest import Trial
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _chosen(written: list[str] | None) -> "tuple[list[Fault], list[str]]":
     """Return the faults, and the names of the vacuous targets, that `--only` chooses."""
+    from kvproof.config import values
+    from kvproof.config.patterns import matches
     from kvproof.guest.faults import catalogue, vacuous
-    from kvproof.matrix import values
-    from kvproof.matrix.patterns import matches
 
     patterns, names = values.patterns(written or "*", "--only"), [*catalogue(), *vacuous.TARGETS]
     for pattern in patterns:
@@ -50,32 +50,32 @@ def _print_result(result: "Result") -> None:
 def main(arguments: argparse.Namespace) -> int:
     from msgspec.structs import replace
 
+    from kvproof.config.matrix import Config
     from kvproof.execution.machine import begin_run
-    from kvproof.matrix.bench import Outcome
-    from kvproof.matrix.config import Config
+    from kvproof.matrix.cell_executor import Outcome
     from kvproof.matrix.request import read_jobs, read_request
-    from kvproof.matrix.selftest import idle_checks, run_selftest, survivors, unplantable
-    from kvproof.matrix.solo import open_solo
-    from kvproof.matrix.vacuity import try_vacuous_targets
     from kvproof.model.record import exit_status
     from kvproof.report import publish, retract, terminal
+    from kvproof.tools.selftest import idle_checks, run_selftest, survivors, unplantable
+    from kvproof.tools.single_target import open_single_target
+    from kvproof.tools.vacuity import try_vacuous_targets
 
     chosen, targets = _chosen(arguments.only)
     request, run = read_request(vars(arguments)), begin_run(name="selftest")
     jobs, out = read_jobs(arguments.jobs, run.environment.cpus), Path(arguments.out or DEFAULT_OUT)
     retract(out)
-    solo = open_solo(Config(name=run.name), request)
-    skips = unplantable(chosen, solo.prepared)
-    faults, results = run_selftest(solo, [f for f in chosen if f.name not in skips], jobs=jobs, on_trial=_print)
-    results += [*survivors(faults, solo.prepared), *skips.values()]
-    results += try_vacuous_targets(solo, targets, jobs=jobs, on_result=_print_result)
+    single = open_single_target(Config(name=run.name), request)
+    skips = unplantable(chosen, single.prepared)
+    faults, results = run_selftest(single, [f for f in chosen if f.name not in skips], jobs=jobs, on_trial=_print)
+    results += [*survivors(faults, single.prepared), *skips.values()]
+    results += try_vacuous_targets(single, targets, jobs=jobs, on_result=_print_result)
     notes = ["The cells are those that caught a fault, played again without it, and one for each vacuous target."]
     notes += [f"The fault {name} was not planted: {skip.message}." for name, skip in skips.items()]
     if arguments.only:
         notes.append("Only some faults were planted, so a check may have caught none.")
     else:
-        results += idle_checks(faults, solo.prepared)
-    record = replace(solo.record(run, list(map(Outcome, results)), out, notes=notes), faults=faults)
+        results += idle_checks(faults, single.prepared)
+    record = replace(single.record(run, list(map(Outcome, results)), out, notes=notes), faults=faults)
     publish(record, out)
     terminal.print_summary(record, out)
     return exit_status(result.verdict for result in results)

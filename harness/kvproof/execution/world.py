@@ -16,7 +16,7 @@ from kvproof.guest.contract import Unobservable
 from kvproof.guest.cuda import CPU
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Mishap, Place
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.scenario import LifecycleScenario, Scenario
 from kvproof.model.store_scenario import StoreScenario
 
@@ -146,7 +146,7 @@ class _Exchange:
 class World:
     """The processes for one kvstore, device count and worker count. Discard it after a mishap."""
 
-    def __init__(self, host: Host, kvstore: str, offer: Offer, *, devices: int, workers: int, gpus: int) -> None:
+    def __init__(self, host: Host, kvstore: str, offer: Capabilities, *, devices: int, workers: int, gpus: int) -> None:
         self._host, self._gpus = host, gpus
         self._ranks, own = offer.layout(devices, workers)
         self._channels: dict[int, Channel] = {}

@@ -1,1 +1,1 @@
-"""The pytest plugin and the matrix that it runs: config, cells and known failures."""
+"""Plans the cells of a config and runs them, through the pytest plugin."""

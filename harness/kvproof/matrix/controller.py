@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 import pytest
 
+from kvproof.config.flags import DEFAULT_OUT
+from kvproof.config.matrix import has_matrix, load_config
 from kvproof.execution.machine import begin_run
-from kvproof.matrix.bench import Outcome
-from kvproof.matrix.config import has_matrix, load_config
-from kvproof.matrix.flags import DEFAULT_OUT
-from kvproof.matrix.handout import REPORT_ATTRIBUTE, Handout, nearest_path
-from kvproof.matrix.ledger import Ledger
+from kvproof.matrix.cell_executor import Outcome
 from kvproof.matrix.plan import make_plan
 from kvproof.matrix.plugin import WORKER_INPUT
 from kvproof.matrix.request import read_request
+from kvproof.matrix.result_collector import ResultCollector
+from kvproof.matrix.worker_input import REPORT_ATTRIBUTE, WorkerInput, nearest_path
 from kvproof.model.errors import UsageError
 from kvproof.model.record import Result, exit_status
 from kvproof.model.storage import to_json
@@ -32,17 +32,21 @@ def announce(message: str) -> None:
 
 
 class Controller:
-    """Follows a pytest session, and enters what it reports in the ledgers."""
+    """Follows a pytest session, and enters what it reports in the collectors."""
 
-    def __init__(self, ledgers: Iterable[Ledger] = (), *, on_result: Callable[[Result], object] = id) -> None:
+    def __init__(
+        self, collectors: Iterable[ResultCollector] = (), *, on_result: Callable[[Result], object] = id
+    ) -> None:
         self.__name__ = _NAME  # the name under which pytest registers it
-        self.ledgers = {ledger.plan.config.path: ledger for ledger in ledgers}
-        plans = self.ledgers.items()
-        self.handout = Handout(plans={path: ledger.plan for path, ledger in plans}, whole_session=bool(plans))
+        self.collectors = {collector.plan.config.path: collector for collector in collectors}
+        plans = self.collectors.items()
+        self.worker_input = WorkerInput(
+            plans={path: collector.plan for path, collector in plans}, whole_session=bool(plans)
+        )
         self.why_unfinished = "The run ended before this cell had a result."
         self.interrupted = False
         self._on_result = on_result
-        self._cells: dict[str, tuple[Ledger, str]] = {}  # by node id
+        self._cells: dict[str, tuple[ResultCollector, str]] = {}  # by node id
         self._lifelines: list[object] = []
 
     @staticmethod
@@ -52,17 +56,17 @@ class Controller:
         return controller
 
     def plan_file(self, path: Path) -> None:
-        """Enter the plan of a collected config in the handout. `kvproof run` has made its plan already."""
+        """Enter the plan of a collected config in the workers' input. `kvproof run` has made its plan already."""
 
     def _match_cells(self, nodeids: Sequence[str], root: Path) -> None:
         for nodeid in nodeids:
             file, _, rest = nodeid.partition("::")
             # Under `--dist loadgroup`, xdist up to 3.8 appends "@" and the group, which is the world's node id.
             cell_id = rest.partition(f"@{file}::")[0].replace("::", "/", 1)
-            holders = [path for path, ledger in self.ledgers.items() if cell_id in ledger.cells]
+            holders = [path for path, collector in self.collectors.items() if cell_id in collector.cells]
             if holders:
                 path = nearest_path(root / file, holders) if holders[1:] else holders[0]
-                self._cells[nodeid] = self.ledgers[path or holders[0]], cell_id
+                self._cells[nodeid] = self.collectors[path or holders[0]], cell_id
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._match_cells([item.nodeid for item in session.items], session.config.rootpath)
@@ -76,15 +80,15 @@ class Controller:
     def pytest_configure_node(self, node: Any) -> None:
         spec = node.gateway.spec
         remote = bool(not spec.popen or spec.via or spec.chdir)
-        handout = msgspec.structs.replace(self.handout, remote=remote, start=str(Path.cwd()))
+        worker_input = msgspec.structs.replace(self.worker_input, remote=remote, start=str(Path.cwd()))
         # Outcomes come back on this channel. It closes when this process ends, which tells the worker to stop.
         self._lifelines.append(lifeline := node.gateway.newchannel())
         lifeline.setcallback(self.receive)
-        node.workerinput[WORKER_INPUT] = (to_json(handout), lifeline)
+        node.workerinput[WORKER_INPUT] = (to_json(worker_input), lifeline)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> object:
-        if config.getoption("dist") != "load" or not self.ledgers:
+        if config.getoption("dist") != "load" or not self.collectors:
             return None
         from kvproof.matrix.scheduler import WorldScheduling
 
@@ -93,25 +97,25 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if machine := getattr(node, "workeroutput", {}).get(WORKER_INPUT):
-            for ledger in self.ledgers.values():
-                ledger.notes.append(f"Worker {node.gateway.id} ran its cells on {machine}.")
+            for collector in self.collectors.values():
+                collector.notes.append(f"Worker {node.gateway.id} ran its cells on {machine}.")
 
-    def receive(self, text: str, ledger: Ledger | None = None) -> None:
-        """Enter an outcome, given as JSON, in a ledger: by default the only one, that of `kvproof run`."""
+    def receive(self, text: str, collector: ResultCollector | None = None) -> None:
+        """Enter an outcome, given as JSON, in a collector: by default the only one, that of `kvproof run`."""
         outcome = msgspec.json.decode(text, type=Outcome)
-        (ledger or next(iter(self.ledgers.values()))).add(outcome)
+        (collector or next(iter(self.collectors.values()))).add(outcome)
         self._on_result(outcome.result)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.nodeid not in self._cells:
             return
-        ledger, cell_id = self._cells[report.nodeid]
+        collector, cell_id = self._cells[report.nodeid]
         if text := getattr(report, REPORT_ATTRIBUTE, None):
-            self.receive(text, ledger)
+            self.receive(text, collector)
         elif report.failed and report.when == "teardown":
-            ledger.notes.append(f"The world of {cell_id} did not end cleanly: {report.longreprtext[-300:]}")
+            collector.notes.append(f"The world of {cell_id} did not end cleanly: {report.longreprtext[-300:]}")
         elif report.failed:
-            self._on_result(ledger.add_lost(cell_id, f"pytest gave no result: {str(report.longrepr)[-1500:]}"))
+            self._on_result(collector.add_lost(cell_id, f"pytest gave no result: {str(report.longrepr)[-1500:]}"))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -140,33 +144,33 @@ class _ConfigFiles(Controller):
         return self._config.invocation_params.dir / given if given else None
 
     def plan_file(self, path: Path) -> None:
-        if str(path) in self.handout.plans:
+        if str(path) in self.worker_input.plans:
             return
         try:
             request = read_request(vars(self._config.option), prefix="kvproof_")
             if not has_matrix(path):
-                self.handout.plans[str(path)] = ""
+                self.worker_input.plans[str(path)] = ""
                 return
             run = begin_run(project=path.parent)
-            self.handout.plans[str(path)] = plan = make_plan(load_config(path), request, announce=announce)
-            self.ledgers[str(path)] = Ledger(plan, run)
+            self.worker_input.plans[str(path)] = plan = make_plan(load_config(path), request, announce=announce)
+            self.collectors[str(path)] = ResultCollector(plan, run)
         except UsageError as error:
-            self.handout.plans[str(path)] = printable(str(error))
+            self.worker_input.plans[str(path)] = printable(str(error))
 
-    def _reported(self) -> Iterator[tuple[Ledger, Path]]:
-        """Give each ledger that this session reports on, with its folder, and note which of its cells are due."""
+    def _reported(self) -> Iterator[tuple[ResultCollector, Path]]:
+        """Give each collector that this session reports on, with its folder, and note which of its cells are due."""
         option = self._config.option
         if option.collectonly or getattr(option, "setuponly", False) or self._refused:
             return
         out, taken = self._folder("out", DEFAULT_OUT) or Path(), set[str]()
-        for path, ledger in self.ledgers.items():
-            ledger.due = {cell_id for holder, cell_id in self._cells.values() if holder is ledger}
+        for path, collector in self.collectors.items():
+            collector.due = {cell_id for holder, cell_id in self._cells.values() if holder is collector}
             name = Path(path).stem
             while name in taken:
                 name += "_"
             taken.add(name)
-            if ledger.due or not ledger.cells:
-                yield ledger, out / name if len(self.ledgers) > 1 else out
+            if collector.due or not collector.cells:
+                yield collector, out / name if len(self.collectors) > 1 else out
 
     def _match_cells(self, nodeids: Sequence[str], root: Path) -> None:
         super()._match_cells(nodeids, root)
@@ -186,11 +190,11 @@ class _ConfigFiles(Controller):
         words += ["--lf"] if getattr(option, "lf", False) else []
         return shlex.join(words) or "(chosen by pytest)"
 
-    def _publish(self, ledger: Ledger, out: Path) -> int:
+    def _publish(self, collector: ResultCollector, out: Path) -> int:
         from kvproof.report import summary
 
-        selection = self._selection() if len(ledger.due) < len(ledger.cells) else ""
-        record = ledger.close(out, why_unfinished=self.why_unfinished, selection=selection)
+        selection = self._selection() if len(collector.due) < len(collector.cells) else ""
+        record = collector.close(out, why_unfinished=self.why_unfinished, selection=selection)
         triage = publish(record, out, archive=None if self.interrupted else self._folder("archive"))
         top = summary.headline(record, triage)
         self._lines += [f"notice: {results[0].id}: {text}" for text, results in summary.notices(record.results).items()]
@@ -199,9 +203,9 @@ class _ConfigFiles(Controller):
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        for ledger, out in self._reported():
+        for collector, out in self._reported():
             try:
-                status = self._publish(ledger, out)
+                status = self._publish(collector, out)
             except UsageError as error:
                 self._lines.append(str(error))
                 status = session.exitstatus = 2

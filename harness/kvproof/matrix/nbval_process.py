@@ -17,7 +17,7 @@ from typing import Any
 
 import pytest
 
-from kvproof.matrix.flags import ISOLATED_PYTEST
+from kvproof.config.flags import ISOLATED_PYTEST
 from kvproof.model.storage import write_atomically
 
 _KERNEL_POLL_S = 0.5

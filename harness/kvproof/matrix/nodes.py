@@ -6,8 +6,8 @@ from typing import Any
 
 import pytest
 
-from kvproof.matrix.bench import Bench, Outcome
-from kvproof.matrix.patterns import label_of
+from kvproof.config.patterns import label_of
+from kvproof.matrix.cell_executor import CellExecutor, Outcome
 from kvproof.model.cell import Cell
 from kvproof.model.record import Result
 from kvproof.report.text import printable
@@ -22,14 +22,14 @@ def describe(result: Result) -> str:
 
 
 class CellItem(pytest.Item):
-    def __init__(self, *, cell: Cell, bench: Bench, **kwargs: Any) -> None:
+    def __init__(self, *, cell: Cell, executor: CellExecutor, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.cell = cell
-        self.bench = bench
+        self.executor = executor
         self.outcome: Outcome | None = None
 
     def runtest(self) -> None:
-        self.outcome = self.bench.run(self.cell)
+        self.outcome = self.executor.run(self.cell)
         result = self.outcome.result
         if result.verdict == "skip":
             raise pytest.skip.Exception(printable(result.message), _use_item_location=True)
@@ -43,10 +43,10 @@ class CellItem(pytest.Item):
 
 
 class World(pytest.Collector):
-    def __init__(self, *, cells: list[Cell], bench: Bench, **kwargs: Any) -> None:
+    def __init__(self, *, cells: list[Cell], executor: CellExecutor, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._cells = cells
-        self._bench = bench
+        self._executor = executor
         if self.config.pluginmanager.has_plugin("xdist"):
             self.add_marker(pytest.mark.xdist_group(self.nodeid))
 
@@ -54,14 +54,14 @@ class World(pytest.Collector):
         for cell in self._cells:
             # Left to itself, pytest does not read the brackets as parameters, and `--lf` then finds no such id.
             nodeid = f"{self.nodeid}::{label_of(cell)}"
-            yield CellItem.from_parent(self, name=label_of(cell), nodeid=nodeid, cell=cell, bench=self._bench)
+            yield CellItem.from_parent(self, name=label_of(cell), nodeid=nodeid, cell=cell, executor=self._executor)
 
     def teardown(self) -> None:
-        self._bench.leave_world()
+        self._executor.leave_world()
 
 
 class MatrixFile(pytest.File):
-    _bench: Bench | None = None
+    _executor: CellExecutor | None = None
 
     def collect(self) -> Iterator[World]:
         from kvproof.matrix.worker import Worker
@@ -72,10 +72,10 @@ class MatrixFile(pytest.File):
             raise self.CollectError(plan)
         if plan is None:
             return
-        self._bench = worker.open_bench(plan, self.path.parent)
+        self._executor = worker.open_executor(plan, self.path.parent)
         for cells in plan.worlds:
-            yield World.from_parent(self, name=cells[0].world.id, cells=cells, bench=self._bench)
+            yield World.from_parent(self, name=cells[0].world.id, cells=cells, executor=self._executor)
 
     def teardown(self) -> None:
-        if self._bench:
-            self._bench.close()
+        if self._executor:
+            self._executor.close()

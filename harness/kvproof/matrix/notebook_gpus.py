@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from kvproof.config.targets import TargetSpec
 from kvproof.execution.machine import describe_machine
 from kvproof.guest import cuda
 from kvproof.matrix import gpus
-from kvproof.matrix.targets import Recipe, prepare
+from kvproof.matrix.targets import prepare
 from kvproof.model.cell import Target
 
 _USED = "cards-used"
@@ -45,7 +46,7 @@ def survey() -> Survey:
     as_in_a_kernel = {"KVREF_SIMULATED_DEVICES": "", "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
     target = Target(name="notebooks", driver="reference", python=sys.executable, variables=as_in_a_kernel)
     with gpus.lease(listed[:1], 1):  # a kernel is tried on it
-        description = prepare(Recipe(target=target), Path()).description
+        description = prepare(TargetSpec(target=target), Path()).description
     return Survey(listed, description.gpus, description.why_no_gpus)
 
 

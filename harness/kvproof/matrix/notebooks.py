@@ -18,21 +18,6 @@ from kvproof.matrix.gpus import LOCKS_VARIABLE
 from kvproof.model.errors import CannotTell
 from kvproof.model.passing import Pass
 
-TARGET = "notebooks"
-KVSTORE = "notebook"
-CHECK = "notebook.outputs"
-SUMMARY = "A notebook prints what it has stored, on any number of devices."
-CONTRACT = """\
-Each notebook of the config is run from top to bottom by nbval, once for each device count N, and the output of every
-cell is compared with the stored one. KVPROOF_DEVICES is N. CUDA_VISIBLE_DEVICES names N of the machine's GPUs, or all
-if there are fewer. Where kvref can use none, KVREF_SIMULATED_DEVICES is N.
-
-A notebook fails if an output differs, if a cell raises, if its kernel dies or if it passes its deadline. It also fails
-if a cell was saved without having run, as after its outputs were stripped, since there is then nothing to compare.
-A notebook in which no cell with code is both run and compared is skipped. Pictures and widgets are not compared, so
-one that has stored nothing else is skipped too.
-"""
-
 # What a user's shell or pytest run may have set for itself, and must not reach the pytest that runs nbval.
 _FOREIGN_PREFIXES = ("PYTEST_", "KVREF_SIMULATED_DEVICES")
 

@@ -8,13 +8,15 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvproof.matrix import notebooks, values
-from kvproof.matrix.catalogue import without_variant
-from kvproof.matrix.config import Config
-from kvproof.matrix.patterns import check_matches, is_chosen, label_of
+from kvproof.config import values
+from kvproof.config.check_patterns import without_variant
+from kvproof.config.matrix import Config
+from kvproof.config.patterns import check_matches, is_chosen, label_of
+from kvproof.config.targets import Axes, TargetSpec
+from kvproof.matrix import notebooks
 from kvproof.matrix.request import Request, replay_end, replay_start, settle
-from kvproof.matrix.targets import Axes, Prepared, Recipe, prepare
-from kvproof.model.cell import Cell, WorldKey
+from kvproof.matrix.targets import Prepared, prepare
+from kvproof.model.cell import NOTEBOOK_CHECK, NOTEBOOK_KVSTORE, NOTEBOOK_TARGET, Cell, WorldKey
 from kvproof.model.errors import CannotTell, UsageError
 from kvproof.model.record import REPLAY_OUT, Result, Shard, result_of
 from kvproof.model.storage import to_json
@@ -24,7 +26,7 @@ SETUP_CHECK = "setup.target"  # stands for all the cells of a target that could 
 _MAX_REPLICAS = 256
 _MAX_SIZES = 128
 
-Worlds = dict[WorldKey, list[Cell]]
+WorldPool = dict[WorldKey, list[Cell]]
 
 
 class Plan(Struct, kw_only=True):
@@ -47,13 +49,13 @@ class Plan(Struct, kw_only=True):
         return replace(result_of(cell, "error"), cause=cause, message=message, replay=self.replay(cell))
 
 
-def _axes_of(recipe: Recipe, config: Config, request: Request) -> Axes:
-    return request.axes.over(recipe.axes).over(config.axes).over(DEFAULT_AXES)
+def _axes_of(spec: TargetSpec, config: Config, request: Request) -> Axes:
+    return request.axes.over(spec.axes).over(config.axes).over(DEFAULT_AXES)
 
 
 def refuse_absurd_sizes(config: Config, request: Request) -> None:
-    for recipe in config.targets:
-        _vet_sizes(_axes_of(recipe, config, request))
+    for spec in config.targets:
+        _vet_sizes(_axes_of(spec, config, request))
 
 
 def _vet_sizes(axes: Axes) -> None:
@@ -69,9 +71,9 @@ def _vet_sizes(axes: Axes) -> None:
         )
 
 
-def _worlds_of(prepared: Prepared, axes: Axes) -> Worlds:
+def _worlds_of(prepared: Prepared, axes: Axes) -> WorldPool:
     """Return all the cells of the worlds that the axes span, with the worlds that take longest first."""
-    from kvproof.checks.catalogue import cells_of
+    from kvproof.checks.registry import cells_of
 
     wanted = set(map(values.fold, axes.kvstores))
     offers = prepared.description.kvstores
@@ -86,19 +88,19 @@ def _worlds_of(prepared: Prepared, axes: Axes) -> Worlds:
     return {key: cells_of(key, offers[key.kvstore]) for key in keys}
 
 
-def _notebook_worlds(config: Config, request: Request) -> Worlds:
-    if request.axes.kvstores and notebooks.KVSTORE not in map(values.fold, request.axes.kvstores):
+def _notebook_worlds(config: Config, request: Request) -> WorldPool:
+    if request.axes.kvstores and NOTEBOOK_KVSTORE not in map(values.fold, request.axes.kvstores):
         return {}
     counts = request.axes.over(config.axes).over(DEFAULT_AXES).devices
-    keys = [WorldKey(notebooks.TARGET, notebooks.KVSTORE, devices, 1) for devices in counts]
-    return {key: [Cell(key, notebooks.CHECK, (name,)) for name in notebooks.by_name(config.notebooks)] for key in keys}
+    keys = [WorldKey(NOTEBOOK_TARGET, NOTEBOOK_KVSTORE, devices, 1) for devices in counts]
+    return {key: [Cell(key, NOTEBOOK_CHECK, (name,)) for name in notebooks.by_name(config.notebooks)] for key in keys}
 
 
-def _vet_names(axes: Axes, place: str, targets: list[Prepared], worlds: Worlds | None) -> None:
+def _vet_names(axes: Axes, place: str, targets: list[Prepared], worlds: WorldPool | None) -> None:
     """Refuse a kvstore that none of these targets offers, and a variant that none of these worlds has."""
     offered = [kvstore for prepared in targets for kvstore in prepared.description.kvstores]
-    if any(key.target == notebooks.TARGET and cells for key, cells in (worlds or {}).items()):
-        offered.append(notebooks.KVSTORE)
+    if any(key.target == NOTEBOOK_TARGET and cells for key, cells in (worlds or {}).items()):
+        offered.append(NOTEBOOK_KVSTORE)
     for kvstore in axes.kvstores:
         values.one_of(kvstore, place.format(flag="kvstore", key="kvstores"), "kvstore", offered)
     labels = dict.fromkeys(label_of(cell) for cells in (worlds or {}).values() for cell in cells)
@@ -108,21 +110,21 @@ def _vet_names(axes: Axes, place: str, targets: list[Prepared], worlds: Worlds |
             raise values.unknown(place.format(flag="check", key="checks"), "variant", pattern, siblings)
 
 
-def _vet(config: Config, request: Request, prepared: dict[str, Prepared], worlds: Worlds) -> None:
+def _vet(config: Config, request: Request, prepared: dict[str, Prepared], worlds: WorldPool) -> None:
     """Vet each list of names against the targets that it is for, if they have all described themselves."""
     file = config.path.replace("{", "{{").replace("}", "}}")
     whole = None if request.selection else worlds
-    for recipe in config.targets:
-        if (name := recipe.target.name) in prepared:
+    for spec in config.targets:
+        if (name := spec.target.name) in prepared:
             own = whole and {key: cells for key, cells in whole.items() if key.target == name}
-            _vet_names(recipe.axes, f"{file}: targets.{name}.{{key}}", [prepared[name]], own)
+            _vet_names(spec.axes, f"{file}: targets.{name}.{{key}}", [prepared[name]], own)
     if len(prepared) == len(config.targets):
         _vet_names(request.axes, "--{flag}", list(prepared.values()), worlds)
         if not request.target:
             _vet_names(config.axes, f"{file}: {{key}}", list(prepared.values()), whole)
 
 
-def _narrow(worlds: Worlds, checks: tuple[str, ...]) -> list[list[Cell]]:
+def _narrow(worlds: WorldPool, checks: tuple[str, ...]) -> list[list[Cell]]:
     kept = ([cell for cell in cells if is_chosen(checks, label_of(cell))] for cells in worlds.values())
     return [cells for cells in kept if cells]
 
@@ -136,15 +138,15 @@ def _share(by_target: dict[str, list[list[Cell]]], shard: tuple[int, int]) -> It
                 yield cells
 
 
-def _on_any_machine(recipe: Recipe) -> Recipe:
+def _on_any_machine(spec: TargetSpec) -> TargetSpec:
     """Leave out of a target where its files lie, and how its ranks are started and reached."""
-    driver = Path(recipe.target.driver).name
-    return replace(recipe, target=replace(recipe.target, driver=driver, python="", fault="", launcher=(), address=""))
+    driver = Path(spec.target.driver).name
+    return replace(spec, target=replace(spec.target, driver=driver, python="", fault="", launcher=(), address=""))
 
 
 def _digest(config: Config, request: Request) -> str:
     """Identify a matrix by what defines its cells and verdicts. That holds even where a target is broken."""
-    targets = [(_on_any_machine(recipe), _axes_of(recipe, config, request)) for recipe in config.targets]
+    targets = [(_on_any_machine(spec), _axes_of(spec, config, request)) for spec in config.targets]
     definition = [version("kvproof"), targets, request.axes, config.axes, list(notebooks.by_name(config.notebooks))]
     definition += [config.known, config.notebook_deadline_s]
     return hashlib.sha256(to_json(definition).encode()).hexdigest()[:16]
@@ -153,10 +155,10 @@ def _digest(config: Config, request: Request) -> str:
 def _unavailable(config: Config, request: Request, prepared: dict[str, Prepared]) -> dict[tuple[str, str], str]:
     """Return the kvstore types that this machine cannot run and nobody asked for by name, with the reasons."""
     return {
-        (recipe.target.name, kvstore): offer.unavailable
-        for recipe in config.targets
-        if recipe.target.name in prepared and not _axes_of(recipe, config, request).kvstores
-        for kvstore, offer in prepared[recipe.target.name].description.kvstores.items()
+        (spec.target.name, kvstore): offer.unavailable
+        for spec in config.targets
+        if spec.target.name in prepared and not _axes_of(spec, config, request).kvstores
+        for kvstore, offer in prepared[spec.target.name].description.kvstores.items()
         if offer.unavailable
     }
 
@@ -174,14 +176,14 @@ def _unreached(config: Config, request: Request, by_target: dict[str, list[list[
 
     Raises `UsageError` if the config alone leaves one target out, which would pass for checked among the others.
     """
-    idle = [recipe.target.name for recipe in config.targets if not by_target[recipe.target.name]]
+    idle = [spec.target.name for spec in config.targets if not by_target[spec.target.name]]
     if idle and len(idle) < len(config.targets) and request.axes == Axes():
         raise UsageError(
             f"{config.path or '--target'}: target {idle[0]} has no cell among the chosen `kvstores` and `checks`. "
             "Give it its own, or drop it."
         )
     labels = {label_of(cell) for worlds in by_target.values() for cells in worlds for cell in cells}
-    wanted = [pattern for recipe in config.targets for pattern in _axes_of(recipe, config, request).checks]
+    wanted = [pattern for spec in config.targets for pattern in _axes_of(spec, config, request).checks]
     return [f"Target {name} has no cell in this run." for name in idle] + [
         f"No cell of this run belongs to the check {pattern}."
         for pattern in dict.fromkeys(wanted)
@@ -190,16 +192,16 @@ def _unreached(config: Config, request: Request, by_target: dict[str, list[list[
 
 
 def _prepare_all(
-    recipes: tuple[Recipe, ...], folder: Path, announce: Callable[[str], object]
+    specs: tuple[TargetSpec, ...], folder: Path, announce: Callable[[str], object]
 ) -> tuple[dict[str, Prepared], dict[str, str]]:
     prepared, broken = {}, {}
-    for recipe in recipes:
-        if recipe.is_built:
-            announce(f"Preparing target {recipe.target.name} (its environment is built on first use)")
+    for spec in specs:
+        if spec.is_built:
+            announce(f"Preparing target {spec.target.name} (its environment is built on first use)")
         try:
-            prepared[recipe.target.name] = prepare(recipe, folder)
+            prepared[spec.target.name] = prepare(spec, folder)
         except CannotTell as error:
-            broken[recipe.target.name] = str(error)
+            broken[spec.target.name] = str(error)
     return prepared, broken
 
 
@@ -213,9 +215,9 @@ def make_plan(written: Config, request: Request, *, announce: Callable[[str], ob
 def lay_out(config: Config, request: Request, prepared: dict[str, Prepared], broken: dict[str, str]) -> Plan:
     """List the cells of a settled config, each of whose targets is prepared or broken. Raises as `make_plan` does."""
     spanned = _notebook_worlds(config, request)
-    by_target = {notebooks.TARGET: _narrow(spanned, request.axes.checks)}
-    for recipe in config.targets:
-        name, axes = recipe.target.name, _axes_of(recipe, config, request)
+    by_target = {NOTEBOOK_TARGET: _narrow(spanned, request.axes.checks)}
+    for spec in config.targets:
+        name, axes = spec.target.name, _axes_of(spec, config, request)
         if name in broken:
             part = (f"shard-{request.shard[0]}",) if request.shard else ()  # each shard speaks of its own machine
             by_target[name] = [[Cell(WorldKey(name, "setup", 1, 1), SETUP_CHECK, part)]]

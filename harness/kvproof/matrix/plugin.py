@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from kvproof.matrix.flags import add_flags
+from kvproof.config.flags import add_flags
 
 WORKER_INPUT = "kvproof"
 

@@ -11,11 +11,11 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from kvproof.matrix import notebooks, values
-from kvproof.matrix.config import AXIS_READERS, Config, read_driver, read_gpu_count
-from kvproof.matrix.patterns import matches
-from kvproof.matrix.targets import Axes, Recipe, is_file_name, is_python_path, locate
-from kvproof.model.cell import Cell, Target
+from kvproof.config import values
+from kvproof.config.matrix import AXIS_READERS, Config, read_driver, read_gpu_count
+from kvproof.config.patterns import matches
+from kvproof.config.targets import Axes, TargetSpec, is_file_name, is_python_path, locate
+from kvproof.model.cell import NOTEBOOK_TARGET, Cell, Target
 from kvproof.model.errors import UsageError
 from kvproof.model.record import REPLAY_OUT
 
@@ -76,7 +76,7 @@ def _shard(value: object, place: str) -> tuple[int, int]:
 
 
 def read_request(options: Mapping[str, Any], *, prefix: str = "") -> Request:
-    """Read the flags of `kvproof.matrix.flags` from parsed options, whose names start with `prefix`."""
+    """Read the flags of `kvproof.config.flags` from parsed options, whose names start with `prefix`."""
     readers: dict[str, values.Reader] = {flag: AXIS_READERS[axis] for flag, axis in _AXIS_FLAGS.items()}
     readers |= {"target": _target_names, "python": _python, "fault": _fault, "shard": _shard, "name": values.text}
     readers |= {"seed": values.whole_number, "require_gpus": read_gpu_count}
@@ -102,34 +102,34 @@ def read_remote_workers(specs: list[str]) -> list[str]:
     return specs
 
 
-def _recipes_named(word: str, config: Config) -> list[Recipe]:
+def _specs_named(word: str, config: Config) -> list[TargetSpec]:
     """Find targets by name, else by driver. A driver that the config does not use becomes a target of its own."""
     from kvproof.guest.drivers import BUILT_IN
 
     if is_file_name(word):
         driver = locate(read_driver(word, "--target", folder=Path.cwd()), Path.cwd())
         name = re.sub(r"[^\w.+-]", "_", Path(driver).stem)
-        own = [recipe for recipe in config.targets if locate(recipe.target.driver, config.folder) == driver]
-        return own or [Recipe(target=Target(name=name, driver=driver, python=""))]
+        own = [spec for spec in config.targets if locate(spec.target.driver, config.folder) == driver]
+        return own or [TargetSpec(target=Target(name=name, driver=driver, python=""))]
     for key in ("name", "driver"):
-        if found := [recipe for recipe in config.targets if matches(word, getattr(recipe.target, key))]:
+        if found := [spec for spec in config.targets if matches(word, getattr(spec.target, key))]:
             return found
-    if config.notebooks and matches(word, notebooks.TARGET):
+    if config.notebooks and matches(word, NOTEBOOK_TARGET):
         return []
     driver = values.one_of(word, "--target", "target", [*(item.target.name for item in config.targets), *BUILT_IN])
-    named = [recipe for recipe in config.targets if recipe.target.name == driver]
-    return named or [Recipe(target=Target(name=driver, driver=driver, python=""))]
+    named = [spec for spec in config.targets if spec.target.name == driver]
+    return named or [TargetSpec(target=Target(name=driver, driver=driver, python=""))]
 
 
-def _chosen(words: tuple[str, ...], config: Config) -> list[Recipe]:
+def _chosen(words: tuple[str, ...], config: Config) -> list[TargetSpec]:
     """Return each target once. Cells are told apart by their target's name, so two may not share one."""
-    chosen: dict[str, Recipe] = {}
+    chosen: dict[str, TargetSpec] = {}
     for word in words:
-        for recipe in _recipes_named(word, config):
-            name = values.fold(recipe.target.name)
-            if name == notebooks.TARGET or chosen.setdefault(name, recipe) != recipe:
+        for spec in _specs_named(word, config):
+            name = values.fold(spec.target.name)
+            if name == NOTEBOOK_TARGET or chosen.setdefault(name, spec) != spec:
                 raise UsageError(
-                    f"--target: {word} would be named {recipe.target.name!r}, and that name is taken. "
+                    f"--target: {word} would be named {spec.target.name!r}, and that name is taken. "
                     "Rename a driver's file, or name the targets in a config."
                 )
     return list(chosen.values())
@@ -137,22 +137,22 @@ def _chosen(words: tuple[str, ...], config: Config) -> list[Recipe]:
 
 def settle(config: Config, request: Request) -> Config:
     """Return the config as the request changes it. The axes stay apart, so that an error can name their source."""
-    recipes = _chosen(request.target, config) if request.target else list(config.targets)
+    specs = _chosen(request.target, config) if request.target else list(config.targets)
     if request.python:
-        if len(recipes) != 1:
-            raise UsageError(f"--python is for one target, and {len(recipes)} are chosen. Name one with --target.")
-        recipes = [Recipe(target=replace(recipes[0].target, python=request.python), axes=recipes[0].axes)]
-    others = [recipe.target.name for recipe in recipes if recipe.target.driver != "reference"]
+        if len(specs) != 1:
+            raise UsageError(f"--python is for one target, and {len(specs)} are chosen. Name one with --target.")
+        specs = [TargetSpec(target=replace(specs[0].target, python=request.python), axes=specs[0].axes)]
+    others = [spec.target.name for spec in specs if spec.target.driver != "reference"]
     if request.fault and not is_file_name(request.fault) and others:
         raise UsageError(
             f"--fault: the built-in faults are for the reference driver, not for target {others[0]}. "
             "Add --target reference, or name a Python file that defines plant()."
         )
-    keeps_notebooks = any(map(partial(matches, text=notebooks.TARGET), request.target or ["*"]))
+    keeps_notebooks = any(map(partial(matches, text=NOTEBOOK_TARGET), request.target or ["*"]))
     changes = {key: getattr(request, key) for key in ("seed", "name", "require_gpus")}
     return replace(
         config,
-        targets=tuple(replace(item, target=replace(item.target, fault=request.fault)) for item in recipes),
+        targets=tuple(replace(item, target=replace(item.target, fault=request.fault)) for item in specs),
         notebooks=config.notebooks if keeps_notebooks else (),
         **{key: value for key, value in changes.items() if value is not None},
     )
@@ -170,7 +170,7 @@ def replay_start(config: Config, request: Request, target: str) -> str:
     """Return the start of the command that runs a cell of this target again, given the settled config."""
     files = [item.target.driver for item in config.targets if item.target.name == target]
     by_file = files and files[0] in (locate(word, Path.cwd()) for word in request.target if is_file_name(word))
-    on_target = target != notebooks.TARGET
+    on_target = target != NOTEBOOK_TARGET
     flags = {
         "config": config.path and _as_typed(config.path),
         "target": _as_typed(files[0]) if by_file else target,

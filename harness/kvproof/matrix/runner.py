@@ -7,15 +7,15 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from kvproof.checks.catalogue import CHECKS
-from kvproof.checks.check import Stage
+from kvproof.checks.check import CheckContext
 from kvproof.checks.controls import control_of
 from kvproof.checks.evidence import CONTROLS, EFFECTS, combined
 from kvproof.checks.judges import Finding, judge
 from kvproof.checks.needs import reason_to_skip
+from kvproof.checks.registry import CHECKS
 from kvproof.execution.host import Host
 from kvproof.guest.contract import Unobservable
-from kvproof.matrix.worlds import Worlds
+from kvproof.matrix.world_pool import WorldPool
 from kvproof.model.cell import Cell, Target, WorldKey
 from kvproof.model.device_mode import mode_of
 from kvproof.model.errors import CannotTell, Inconclusive
@@ -31,8 +31,8 @@ _MOST_HANGS = 3  # in a row in one world. Each costs two deadlines, so the rest 
 def plays_of(cell: Cell, description: Description, seed: int) -> Sequence[Play]:
     """Return a cell's scenarios. Raises `Unobservable` if its check has none for this world."""
     world = cell.world
-    stage = Stage(description.kvstores[world.kvstore], world.devices, world.workers, seed)
-    return CHECKS[cell.check].plays(stage, cell.choices)
+    context = CheckContext(description.kvstores[world.kvstore], world.devices, world.workers, seed)
+    return CHECKS[cell.check].plays(context, cell.choices)
 
 
 class Runner:
@@ -46,7 +46,7 @@ class Runner:
         self._description = description if gpus is None else replace(description, gpus=len(gpus))
         self._seed = seed
         self._host = Host(target, gpus=gpus)
-        self._worlds = Worlds(self._host, description, self._description.gpus)
+        self._worlds = WorldPool(self._host, description, self._description.gpus)
         self._world: WorldKey | None = None
         self._hangs = 0
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from kvproof.config.flags import ISOLATED_PYTEST
 from kvproof.matrix.controller import Controller
-from kvproof.matrix.flags import ISOLATED_PYTEST
-from kvproof.matrix.ledger import Ledger
+from kvproof.matrix.result_collector import ResultCollector
 from kvproof.matrix.worker import Worker
 from kvproof.model.record import Result, RunRecord
 
@@ -47,27 +47,32 @@ def _without_pytest_variables() -> Iterator[None]:
 
 
 def run_session(
-    ledger: Ledger, out: Path, *, jobs: int, remote: Sequence[str] = (), on_result: Callable[[Result], object] = id
+    collector: ResultCollector,
+    out: Path,
+    *,
+    jobs: int,
+    remote: Sequence[str] = (),
+    on_result: Callable[[Result], object] = id,
 ) -> tuple[RunRecord, bool]:
-    """Run the ledger's cells in `jobs` local processes and on the `remote` xdist workers.
+    """Run the collector's cells in `jobs` local processes and on the `remote` xdist workers.
 
     Return the record, whose evidence is below `out`, and whether the run was interrupted.
     """
-    controller = Controller([ledger], on_result=on_result)
+    controller = Controller([collector], on_result=on_result)
     arguments = [*ISOLATED_PYTEST, "-p", "kvproof.matrix.plugin", "--capture=no", "--tb=short", "-qq"]
     arguments += [word for plugin in _UNUSED_PLUGINS for word in ("-p", f"no:{plugin}")]
     plugins: list[object] = [controller]
-    jobs = min(jobs, len(ledger.plan.worlds))
+    jobs = min(jobs, len(collector.plan.worlds))
     if remote or jobs > 1:
         # -P keeps a user's own random.py or pytest.py, in the current folder, off the workers' path.
         local = f"popen//python={shlex.quote(sys.executable)} -P"
         arguments += ["-p", "xdist.plugin", "--dist=load", *(f"--tx={spec}" for spec in [*remote, *[local] * jobs])]
     else:
         plugins.append(_InProcess())
-    if ledger.cells:
+    if collector.cells:
         with _without_pytest_variables(), contextlib.redirect_stdout(io.StringIO()):
             try:
                 pytest.main(arguments, plugins=plugins)
             except KeyboardInterrupt:
                 controller.interrupted = True
-    return ledger.close(out, why_unfinished=controller.why_unfinished), controller.interrupted
+    return collector.close(out, why_unfinished=controller.why_unfinished), controller.interrupted

@@ -11,14 +11,14 @@ from typing import Any
 import msgspec
 import pytest
 
+from kvproof.config.matrix import Config
 from kvproof.execution.machine import describe_machine
-from kvproof.matrix.bench import Bench
-from kvproof.matrix.config import Config
+from kvproof.matrix.cell_executor import CellExecutor
 from kvproof.matrix.controller import Controller
-from kvproof.matrix.handout import REPORT_ATTRIBUTE, Handout, nearest_path
 from kvproof.matrix.nodes import CellItem, MatrixFile
 from kvproof.matrix.plan import Plan
 from kvproof.matrix.plugin import WORKER_INPUT
+from kvproof.matrix.worker_input import REPORT_ATTRIBUTE, WorkerInput, nearest_path
 from kvproof.model.storage import to_json
 
 _NAME = "kvproof-worker"
@@ -27,18 +27,18 @@ _NAME = "kvproof-worker"
 class Worker:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._benches: list[Bench] = []
+        self._executors: list[CellExecutor] = []
         self._running = False
         if given := getattr(config, "workerinput", {}).get(WORKER_INPUT):
             text, self._lifeline = given
-            self._handout = msgspec.json.decode(text, type=Handout)
-            if self._handout.whole_session:  # the process is ours. Scenarios are many small objects, in no cycle.
+            self._input = msgspec.json.decode(text, type=WorkerInput)
+            if self._input.whole_session:  # the process is ours. Scenarios are many small objects, in no cycle.
                 gc.set_threshold(50_000)
         else:
             self._lifeline = None
-            self._handout = Handout(plans={}, whole_session=False)
+            self._input = WorkerInput(plans={}, whole_session=False)
             if not hasattr(config, "workerinput"):
-                self._handout = Controller.of(config).handout
+                self._input = Controller.of(config).worker_input
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Worker":
@@ -48,32 +48,32 @@ class Worker:
 
     def plan_for(self, path: Path) -> Plan | str | None:
         """Return a config's plan, or why it has none, or None if it describes no matrix."""
-        plans = self._handout.plans
-        if self._handout.whole_session:
+        plans = self._input.plans
+        if self._input.whole_session:
             return next(iter(plans.values()))
         if not hasattr(self._config, "workerinput"):
             Controller.of(self._config).plan_file(path)
-        known = nearest_path(path, plans) if self._handout.remote else str(path)
+        known = nearest_path(path, plans) if self._input.remote else str(path)
         if known not in plans or Path(known).name != path.name:
             return f"{path}: xdist's controller did not find this config. Name it on pytest's command line."
         return plans[known] or None
 
     def _folder_of(self, config: Config) -> Path:
         """Find a config here. A remote worker looks below its own current folder first, as in another checkout."""
-        if self._handout.remote and config.path:
-            own = Path(os.path.relpath(config.path, self._handout.start)).absolute()
+        if self._input.remote and config.path:
+            own = Path(os.path.relpath(config.path, self._input.start)).absolute()
             if own.is_file():
                 return own.parent
         return config.folder
 
-    def open_bench(self, plan: Plan, folder: Path) -> Bench:
-        own_folder = self._folder_of(plan.config) if self._handout.whole_session else folder
-        self._benches.append(bench := Bench(plan, own_folder, remote=self._handout.remote))
-        return bench
+    def open_executor(self, plan: Plan, folder: Path) -> CellExecutor:
+        own_folder = self._folder_of(plan.config) if self._input.whole_session else folder
+        self._executors.append(executor := CellExecutor(plan, own_folder, remote=self._input.remote))
+        return executor
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> pytest.CollectReport | None:
-        if not (self._handout.whole_session and isinstance(collector, pytest.Session)):
+        if not (self._input.whole_session and isinstance(collector, pytest.Session)):
             return None
         matrix = MatrixFile.from_parent(collector, path=collector.config.rootpath / "kvproof")
         return pytest.CollectReport(collector.nodeid, "passed", None, [matrix])
@@ -97,12 +97,12 @@ class Worker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
         """In a session of our own, send only the outcome: pytest's five events cost more than most cells do."""
-        if not (self._handout.whole_session and isinstance(item, CellItem)):
+        if not (self._input.whole_session and isinstance(item, CellItem)):
             return None
         send = Controller.of(self._config).receive if self._lifeline is None else self._lifeline.send
-        send(to_json(item.bench.run(item.cell)))
+        send(to_json(item.executor.run(item.cell)))
         if nextitem is None or nextitem.parent is not item.parent:
-            item.bench.leave_world()
+            item.executor.leave_world()
         return True
 
     @pytest.hookimpl(wrapper=True)
@@ -117,9 +117,9 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        for bench in self._benches:
-            bench.close()
-        if self._handout.remote:
+        for executor in self._executors:
+            executor.close()
+        if self._input.remote:
             machine = describe_machine()
             output: dict[str, Any] = self._config.workeroutput  # type: ignore[attr-defined]
             output[WORKER_INPUT] = f"{machine.host} ({machine.platform}; GPUs: {', '.join(machine.gpus) or 'none'})"

@@ -5,6 +5,11 @@ from msgspec import Struct, field
 MAX_DEVICES = 64
 MAX_WORKERS = 64
 
+# The coordinates of a notebook's cells.
+NOTEBOOK_TARGET = "notebooks"
+NOTEBOOK_KVSTORE = "notebook"
+NOTEBOOK_CHECK = "notebook.outputs"
+
 
 class Target(Struct, frozen=True, kw_only=True):
     """A driver and an interpreter that exists."""

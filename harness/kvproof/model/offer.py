@@ -24,7 +24,7 @@ class Conventions(Struct, frozen=True, forbid_unknown_fields=True):
     metrics: Literal["exact", "padded"] = "exact"
 
 
-class Offer(Struct, frozen=True, kw_only=True):
+class Capabilities(Struct, frozen=True, kw_only=True):
     """One kvstore type of one target."""
 
     features: frozenset[str] = frozenset()
@@ -50,7 +50,7 @@ class Offer(Struct, frozen=True, kw_only=True):
 class Description(Struct, frozen=True, kw_only=True):
     """What a target's interpreter says of itself."""
 
-    kvstores: dict[str, Offer]
+    kvstores: dict[str, Capabilities]
     python: str
     packages: dict[str, str]
     gpus: int

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvproof.model.errors import CannotTell
-from kvproof.model.offer import Conventions, Offer
+from kvproof.model.offer import Capabilities, Conventions
 from kvproof.model.operations import Optimizer
-from kvproof.oracle.ball import Ball, constant
+from kvproof.oracle.error_bounds import Ball, constant
 
 _OFF_UNLESS_SET = {"momentum": 0.0, "wd": 0.0, "clip_gradient": 0.0}
 
@@ -110,7 +110,7 @@ _RULES: dict[str, Callable[[_Step], _Outcome]] = {
 class Rule:
     """A scenario's optimizer, with the target's documented defaults for the options that it leaves unset."""
 
-    def __init__(self, optimizer: Optimizer, offer: Offer) -> None:
+    def __init__(self, optimizer: Optimizer, offer: Capabilities) -> None:
         self._name, self._schedule, self._conventions = optimizer.name, optimizer.schedule, offer.conventions
         self.options = _OFF_UNLESS_SET | offer.optimizer_defaults.get(optimizer.name, {}) | optimizer.options
 

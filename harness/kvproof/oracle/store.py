@@ -9,10 +9,10 @@ import numpy as np
 from kvproof.guest import recipes
 from kvproof.model import store_scenario as ops
 from kvproof.model.errors import CannotTell
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.operations import Die, Meet, Recipe
-from kvproof.oracle.ball import PRECISION, Ball, Floats, constant, is_power_of_two, total
-from kvproof.oracle.due import Due
+from kvproof.oracle.error_bounds import PRECISION, Ball, Floats, constant, is_power_of_two, total
+from kvproof.oracle.expected import Due
 from kvproof.oracle.optimizers import Rule, Slot, compress, only_rows
 
 _Waits = Iterator[Callable[[], bool]]
@@ -62,7 +62,7 @@ class _Buffer:
 
 
 class _Interpreter:
-    def __init__(self, scenario: ops.StoreScenario, offer: Offer) -> None:
+    def __init__(self, scenario: ops.StoreScenario, offer: Capabilities) -> None:
         self._scenario, self._offer = scenario, offer
         self._ranks = range(len(scenario.ranks))
         self._entries: dict[ops.Key, _Entry] = {}
@@ -232,7 +232,7 @@ class _Interpreter:
                 waiting[ready] = condition
 
 
-def interpret(scenario: ops.StoreScenario, offer: Offer) -> StoreDue:
+def interpret(scenario: ops.StoreScenario, offer: Capabilities) -> StoreDue:
     """Return what each `Read` must show. Raises `CannotTell` if the scenario is not legal."""
     interpreter = _Interpreter(scenario, offer)
     try:

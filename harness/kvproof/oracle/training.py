@@ -10,17 +10,17 @@ import numpy as np
 from kvproof.guest import recipes
 from kvproof.model import training_scenario as ops
 from kvproof.model.errors import CannotTell
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.operations import Recipe
-from kvproof.oracle.ball import PRECISION, Ball, Floats, is_power_of_two, joined, total
+from kvproof.oracle.error_bounds import PRECISION, Ball, Floats, is_power_of_two, joined, total
 from kvproof.oracle.optimizers import Rule, Slot, compress, only_rows
 
 _CLIP_GUARD = 1e-6  # systems add up to this much to the norm before they divide by it
 
 
 @dataclass(frozen=True)
-class Twist:
-    """A deliberate mistake. If a twisted run matches what was seen, that is the diagnosis."""
+class Mutation:
+    """A deliberate mistake. If a mutated run matches what was seen, that is the diagnosis."""
 
     shares: tuple[float, ...] = ()  # how much each replica's gradient counts
     passes: tuple[float, ...] = ()  # how much each pass of a window counts
@@ -82,13 +82,13 @@ class Model:
     def __init__(
         self,
         scenario: ops.TrainingScenario,
-        offer: Offer,
+        offer: Capabilities,
         ranks: int,
         devices: int,
         checkpoints: Checkpoints,
-        twist: Twist,
+        mutation: Mutation,
     ) -> None:
-        self._scenario, self._offer, self._twist, self._checkpoints = scenario, offer, twist, checkpoints
+        self._scenario, self._offer, self._mutation, self._checkpoints = scenario, offer, mutation, checkpoints
         self._ranks, self._devices, self._replicas = ranks, devices, ranks * devices
         self._bits = PRECISION[scenario.dtype]
         self._master_bits = 24 if scenario.multi_precision else self._bits
@@ -143,13 +143,13 @@ class Model:
             weights = [samples / (size * len(shares)) if size else 0.0 for size in sizes]
         if conventions.short_window == "full-length":
             weights = [weight * passes / full_passes for weight in weights]
-        twist = self._twist if self._state.steps >= self._twist.since else Twist()
-        for number, (replica, _) in enumerate(shares if twist.shares or twist.passes else ()):
-            weights[number] *= twist.shares[replica] if twist.shares else 1
-            weights[number] *= twist.passes[number * passes // len(shares)] if len(twist.passes) == passes else 1
+        mutation = self._mutation if self._state.steps >= self._mutation.since else Mutation()
+        for number, (replica, _) in enumerate(shares if mutation.shares or mutation.passes else ()):
+            weights[number] *= mutation.shares[replica] if mutation.shares else 1
+            weights[number] *= mutation.passes[number * passes // len(shares)] if len(mutation.passes) == passes else 1
         divisors = [self._replicas, passes, full_passes, *filter(None, sizes)]
         exact = conventions.averaging == "once" or all(map(is_power_of_two, divisors))
-        return samples, [weight * twist.factor for weight in weights], exact
+        return samples, [weight * mutation.factor for weight in weights], exact
 
     def _compressed(self, name: str, stack: Ball, replicas: list[int]) -> Ball:
         """Return what the senders send, as a stack."""
@@ -204,10 +204,10 @@ class Model:
         return {name: each * ratio.minimum(1.0) for name, each in gradients.items()}, norm
 
     def _update(self, weights: dict[str, Ball], shares: Sequence[_Share], passes: int, full_passes: int) -> Update:
-        state, twist, conventions = self._state, self._twist, self._offer.conventions
+        state, mutation, conventions = self._state, self._mutation, self._offer.conventions
         before = {name: weight.mid for name, weight in self._weights().items()}
-        rate = state.rule.rate(max(0, state.position + twist.schedule_shift))
-        advance = twist.schedule_stride * (self._replicas if conventions.schedule_unit == "replica" else 1)
+        rate = state.rule.rate(max(0, state.position + mutation.schedule_shift))
+        advance = mutation.schedule_stride * (self._replicas if conventions.schedule_unit == "replica" else 1)
         state.steps += 1
         if any(batch.poisoned for _, batch in shares):
             if not self._scenario.skip_nonfinite:
@@ -219,10 +219,10 @@ class Model:
         for name, gradient in gradients.items():
             owner, slot = self._owners[name], state.slots[name]
             wide = gradient if self._master_bits == self._bits else gradient.rounded(self._master_bits)
-            stride = twist.count_stride + twist.count_shift * (slot.count == 0)
+            stride = mutation.count_stride + mutation.count_shift * (slot.count == 0)
             after = state.rule.apply(slot, wide, rate * owner.lr_mult, wd_mult=owner.wd_mult, stride=stride)
             state.slots[name] = only_rows(slot, after, rows[name]) if name in rows else after
-        state.count += twist.count_stride
+        state.count += mutation.count_stride
         state.position += advance
         return Update(state.steps, self._weights(), before, state.count, gradients, rate, norm, loss)
 
@@ -249,9 +249,9 @@ class Model:
         return total([_half_square(each.stack, each.stack) for each in distances], divided_by=len(samples), exact=False)
 
     def _forget(self, names: Sequence[str]) -> None:
-        for name in names if self._twist.forgets else ():
+        for name in names if self._mutation.forgets else ():
             slot = self._state.slots[name]
-            self._state.slots[name] = replace(slot, count=0) if self._twist.forgets == "count" else Slot(slot.weight)
+            self._state.slots[name] = replace(slot, count=0) if self._mutation.forgets == "count" else Slot(slot.weight)
 
     def change(self, operation: ops.TrainingOperation) -> None:
         """Carry out an operation that observes nothing."""
@@ -270,5 +270,5 @@ class Model:
                         raise CannotTell(f"the scenario is not legal: nothing saved the checkpoint {checkpoint!r}")
                     self._state = copy.deepcopy(self._checkpoints[checkpoint])
                     self._forget(list(self._owners))
-                    if self._twist.forgets:
+                    if self._mutation.forgets:
                         self._state.count = self._state.position = 0

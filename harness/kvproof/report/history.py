@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from kvproof.archive.triage import Triage
 from kvproof.model.record import WORST_FIRST, Run, RunRecord, Verdict
-from kvproof.report import news, plot, summary
+from kvproof.report import plot, summary, triage_text
 from kvproof.report.summary import Headline
 
 WINDOW_RUNS = 30
@@ -81,7 +81,7 @@ class History:
         }
         marks = {label: words for label, words in marks.items() if words}
         top = summary.headline(record, triage)
-        night = Night(page, run, top, news.gist(triage), triage.regressions, marks)
+        night = Night(page, run, top, triage_text.gist(triage), triage.regressions, marks)
         self.nights.append(night)
         self.sightings.update({each.id: Sighting(night, each.verdict, each.cause or "") for each in record.results})
         self._cells.appendleft({result.id: result.verdict for result in record.results})

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup, escape
 
-from kvproof.report import news, passes, plot, summary, text
+from kvproof.report import passes, plot, summary, text, triage_text
 
 # A verdict always has a sign or a word beside its colour.
 SIGNS = {"pass": "✓", "fail": "✗", "error": "?", "warn": "!", "known": "◆", "skip": "\N{EN DASH}", "none": "·"}
@@ -56,7 +56,7 @@ def _environment() -> jinja2.Environment:
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         signs=SIGNS,
         anchor=anchor,
-        news=news,
+        triage_text=triage_text,
         passes=passes,
         summary=summary,
         seen_against_due=plot.seen_against_due,

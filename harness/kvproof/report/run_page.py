@@ -11,11 +11,11 @@ from html import escape
 
 from markupsafe import Markup
 
-from kvproof.archive.circumstances import circumstances
+from kvproof.archive.run_context import circumstances
 from kvproof.archive.triage import Triage
 from kvproof.model.record import Result, RunRecord, Verdict
-from kvproof.report import news, pages, passes, summary
-from kvproof.report.summary import Finding, Tally, group_by
+from kvproof.report import pages, passes, summary, triage_text
+from kvproof.report.summary import FindingGroup, Tally, group_by
 from kvproof.report.text import clipped, printable
 
 _TEXT_MIN_CHARACTERS, _TEXT_MAX_CHARACTERS = 160, 2000
@@ -49,9 +49,9 @@ class _Sheet:
     rows: list[tuple[str, Markup]]  # the name and the squares
 
 
-def _told_in_full(findings: list[Finding], triage: Triage | None, budget: Budget) -> set[str]:
+def _told_in_full(findings: list[FindingGroup], triage: Triage | None, budget: Budget) -> set[str]:
     """Choose the cells that the triage leads to, and an even share of each cause, however large another is."""
-    items = news.items(triage)[: budget.triage_items] if triage else []
+    items = triage_text.items(triage)[: budget.triage_items] if triage else []
     chosen = {item.results[0].id for item in items}
     shown = findings[: budget.in_full]
     for finding in shown:
@@ -118,7 +118,7 @@ def _families(results: list[Result]) -> dict[str, Tally]:
 
 def _demands(result: Result) -> dict[str, str]:
     """Say what a result's check demands, as far as this kvproof knows the check."""
-    from kvproof.checks.catalogue import CHECKS, INVARIANTS
+    from kvproof.checks.registry import CHECKS, INVARIANTS
 
     invariants = (f"{code} {INVARIANTS.get(code, '')}".strip() for code in result.invariants)
     parts = {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kvproof.archive.circumstances import script_arguments
+from kvproof.archive.run_context import script_arguments
 from kvproof.archive.triage import Triage
 from kvproof.model.device_mode import modes_among
 from kvproof.model.record import WORST_FIRST, Result, Run, RunRecord, Verdict, exit_status
@@ -156,7 +156,7 @@ def grids(results: Iterable[Result]) -> list[Grid]:
 
 
 @dataclass(frozen=True)
-class Finding:
+class FindingGroup:
     """The results that share a `finding_key`, smallest world first."""
 
     verdict: Verdict
@@ -192,10 +192,10 @@ def smallest_first(results: Iterable[Result]) -> list[Result]:
     return sorted(results, key=lambda result: (result.devices * result.workers, result.id))
 
 
-def findings(results: Iterable[Result]) -> list[Finding]:
+def findings(results: Iterable[Result]) -> list[FindingGroup]:
     """Group all but passes and skips by cause: the worst verdict first, then the largest group."""
     notable = (result for result in results if result.verdict not in ("pass", "skip"))
-    found = [Finding(*key[:2], smallest_first(cells)) for key, cells in group_by(notable, finding_key).items()]
+    found = [FindingGroup(*key[:2], smallest_first(cells)) for key, cells in group_by(notable, finding_key).items()]
     return sorted(found, key=lambda group: (WORST_FIRST.index(group.verdict), -len(group.results), group.cause))
 
 

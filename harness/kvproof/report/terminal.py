@@ -11,7 +11,7 @@ from rich.text import Text
 
 from kvproof.archive.triage import Triage
 from kvproof.model.record import WORST_FIRST, Result, RunRecord, Verdict
-from kvproof.report import news, passes, summary
+from kvproof.report import passes, summary, triage_text
 from kvproof.report.text import counted, duration, one_line
 
 __all__ = ["Progress", "print_summary", "print_triage"]
@@ -108,7 +108,7 @@ def _summary_lines(record: RunRecord, out: Path, triage: Triage | None) -> Itera
     yield Text(f"Report: {one_line(str(out / 'index.html'), 4096)}")
 
 
-def _notes(record: RunRecord, known: list[summary.Finding]) -> Iterator[tuple[str, str]]:
+def _notes(record: RunRecord, known: list[summary.FindingGroup]) -> Iterator[tuple[str, str]]:
     for fault in record.faults:
         if not (fault.fired and fault.caught_by):
             yield "not caught" if fault.fired else "never fired", fault.name
@@ -139,7 +139,7 @@ def _grid_lines(grid: summary.Grid) -> Iterator[Text]:
         yield Text("  ") + Text("   ").join(row)
 
 
-def _finding_lines(finding: summary.Finding) -> Iterator[Text]:
+def _finding_lines(finding: summary.FindingGroup) -> Iterator[Text]:
     first = finding.results[0]
     yield Text.assemble(
         (f"{finding.verdict.upper()} {one_line(finding.cause)}", _STYLES[finding.verdict]),
@@ -157,8 +157,8 @@ def _triage_lines(triage: Triage, *, most_items: int | None, most_cells: int | N
     if triage.previous is None:
         yield Text("Archived. There is no earlier run of this name to compare with.")
         return
-    yield Text.assemble(f"Against {one_line(news.stamp(triage.previous))}: ", (news.gist(triage), "bold"))
-    items = news.items(triage)
+    yield Text.assemble(f"Against {one_line(triage_text.stamp(triage.previous))}: ", (triage_text.gist(triage), "bold"))
+    items = triage_text.items(triage)
     for item in items[:most_items]:
         style = _STYLES["fail" if item.regression else "pass" if item.kind == "fixed" else "warn"]
         about = "; ".join(filter(None, [item.cause, item.story]))

@@ -17,7 +17,7 @@ def _row(result: Result) -> Text:
     return Text.assemble(verdict, f"{result.check:<22}", one_line(result.cause or passes.compared(result), 300))
 
 
-def _finding(finding: summary.Finding) -> Iterator[Text]:
+def _finding(finding: summary.FindingGroup) -> Iterator[Text]:
     first = finding.results[0]
     counts = " and ".join(map(str, sorted({result.devices for result in finding.results})))
     title = (f"{finding.verdict.upper()} {finding.cause}", _STYLES[finding.verdict])

@@ -1,6 +1,6 @@
 import pytest
 
-from kvproof.archive.circumstances import Change
+from kvproof.archive.run_context import Change
 from kvproof.archive.triage import STILL_GONE_RUNS, Tracker, compare
 from kvproof.model.record import Environment, TargetEnvironment
 

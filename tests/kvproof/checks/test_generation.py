@@ -5,13 +5,13 @@ import msgspec
 import pytest
 from hypothesis import strategies as st
 
-from kvproof.checks.check import Stage
+from kvproof.checks.check import CheckContext
 from kvproof.checks.families.aggregation import lengths
 from kvproof.checks.generation import kinds_of, plays
 from kvproof.checks.legality import why_illegal
 from kvproof.checks.needs import reason_to_skip
 from kvproof.guest import features
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.scenario import Play
 from kvproof.model.storage import to_json
 
@@ -19,10 +19,10 @@ EVERYTHING = frozenset(
     [*features.STORE_METHODS, *features.TRAINER_METHODS, *features.ASSUMED, *features.DECLARED, *features.PARTS]
 )
 OFFERS = {
-    "everything": Offer(features=EVERYTHING, distributed=True, tunings=("small-buckets",)),
-    "asynchronous": Offer(features=EVERYTHING, distributed=True, asynchronous=True),
-    "a process for each device": Offer(features=EVERYTHING - {"long_lists"}, process_per_device=True),
-    "next to nothing": Offer(features=frozenset(["store", "trainer", "str_keys", "sgd"])),
+    "everything": Capabilities(features=EVERYTHING, distributed=True, tunings=("small-buckets",)),
+    "asynchronous": Capabilities(features=EVERYTHING, distributed=True, asynchronous=True),
+    "a process for each device": Capabilities(features=EVERYTHING - {"long_lists"}, process_per_device=True),
+    "next to nothing": Capabilities(features=frozenset(["store", "trainer", "str_keys", "sgd"])),
 }
 
 
@@ -33,7 +33,7 @@ OFFERS = {
 @hypothesis.given(data=st.data())
 def test_a_generated_scenario_can_be_played_and_saved(name, kind, data):
     offer = OFFERS[name]
-    play = data.draw(plays(kind, [Stage(offer, devices, 1 + offer.distributed) for devices in (1, 3)]))
+    play = data.draw(plays(kind, [CheckContext(offer, devices, 1 + offer.distributed) for devices in (1, 3)]))
     assert why_illegal([play], offer) == ""
     assert reason_to_skip(play.scenario, offer, offer.layout(play.devices, play.workers)[1]) == ""
     assert msgspec.json.decode(to_json(play), type=Play) == play
@@ -41,6 +41,6 @@ def test_a_generated_scenario_can_be_played_and_saved(name, kind, data):
 
 @pytest.mark.parametrize(("devices", "skipped"), [(2, False), (4, True)])
 def test_a_push_from_some_of_the_devices_needs_a_store_that_takes_one(devices, skipped):
-    offer = Offer(features=EVERYTHING - {"short_lists"})
-    scenario = lengths.builder(Stage(offer, devices, 1))
+    offer = Capabilities(features=EVERYTHING - {"short_lists"})
+    scenario = lengths.builder(CheckContext(offer, devices, 1))
     assert ("several of the devices" in reason_to_skip(scenario, offer, devices)) == skipped

@@ -8,7 +8,7 @@ from kvproof.model import store_scenario as store
 from kvproof.model import training_scenario as training
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Mishap, Place
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.operations import Optimizer, Recipe
 from kvproof.model.passing import Pass
 from kvproof.model.scenario import Play
@@ -68,13 +68,13 @@ def test_a_sparse_pull_may_leave_out_only_rows_that_are_zero(rows, values, cause
         store.Read("a"),
     )
     seen = {Place(3, 0, 0, "rows"): rows, Place(3, 0, 0, "value"): np.float32(values).reshape(-1, 1)}
-    finding = judge([Play(1, 1, store.StoreScenario((operations,)))], [History(seen)], Offer())
+    finding = judge([Play(1, 1, store.StoreScenario((operations,)))], [History(seen)], Capabilities())
     assert getattr(finding, "cause", None) == cause
 
 
 def test_right_histories_pass():
-    assert judge(summing(), read(4, 4), Offer()) == Pass({"pulled values": 1})
-    assert judge(stepping(), stepped((4, 4)), Offer()) == Pass({"weights": 2, "weight changes": 2})
+    assert judge(summing(), read(4, 4), Capabilities()) == Pass({"pulled values": 1})
+    assert judge(stepping(), stepped((4, 4)), Capabilities()) == Pass({"weights": 2, "weight changes": 2})
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_right_histories_pass():
     [((4, np.nextafter(np.float32(4), 5)), "wrong-sum"), ((4, np.nan), "non-finite"), ((4, 4, 4), "wrong-sum")],
 )
 def test_one_bit_a_nan_or_a_wrong_shape_fails(values, cause):
-    assert judge(summing(), read(*values), Offer()).cause == cause
+    assert judge(summing(), read(*values), Capabilities()).cause == cause
 
 
 @pytest.mark.parametrize(
@@ -96,25 +96,25 @@ def test_one_bit_a_nan_or_a_wrong_shape_fails(values, cause):
     ],
 )
 def test_a_wrong_drifting_missing_or_extra_step_fails(steps, cause):
-    assert judge(stepping(), stepped(*steps), Offer()).cause == cause
+    assert judge(stepping(), stepped(*steps), Capabilities()).cause == cause
 
 
 def test_a_missing_observation_cannot_be_judged():
     with pytest.raises(CannotTell):
-        judge(summing(), read(), Offer())
+        judge(summing(), read(), Capabilities())
 
 
 @pytest.mark.parametrize("values", [(None, 4), (4, None)])
 def test_a_parameter_that_any_replica_leaves_out_cannot_be_judged(values):
     with pytest.raises(CannotTell, match="lacks 'w'"):
-        judge(stepping(), stepped(values), Offer())
+        judge(stepping(), stepped(values), Capabilities())
 
 
 def test_a_bound_that_would_hide_a_replica_is_no_pass():
     with pytest.raises(CannotTell, match="too wide to tell right from wrong"):
-        judge(summing(2048, "float16"), read(2048, 2048), Offer())
+        judge(summing(2048, "float16"), read(2048, 2048), Capabilities())
 
 
 def test_a_crash_fails_even_after_right_values_and_names_its_place():
-    finding = judge(summing(), read(4, 4, mishaps=[Mishap("crashed", 0, 3, "rank 0 was killed")]), Offer())
+    finding = judge(summing(), read(4, 4, mishaps=[Mishap("crashed", 0, 3, "rank 0 was killed")]), Capabilities())
     assert (finding.cause, finding.message) == ("crashed", "in pushpull of key 0: rank 0 was killed")

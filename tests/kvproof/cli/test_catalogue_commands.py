@@ -1,6 +1,6 @@
 import json
 
-from kvproof.checks.catalogue import CHECKS
+from kvproof.checks.registry import CHECKS
 
 
 def test_every_check_is_listed_and_explained(kvproof):

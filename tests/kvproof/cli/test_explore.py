@@ -9,8 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvproof.matrix import controller, explore
+from kvproof.matrix import controller
 from kvproof.model.scenario import load_scenario_file
+from kvproof.tools import explore
 
 
 @pytest.fixture(autouse=True)

@@ -13,11 +13,12 @@ import pytest
 from kvproof import script
 from kvproof.archive import folder as folder_module
 from kvproof.archive.folder import MANIFEST, Folder
-from kvproof.matrix import plan, solo
+from kvproof.matrix import plan
 from kvproof.model.errors import UsageError
 from kvproof.model.record import load_record
 from kvproof.report import publish
 from kvproof.script import interpreter
+from kvproof.tools import single_target
 
 RELEASED = Path(__file__).parents[2] / "release" / "format-1"
 (ENTRY,) = (RELEASED / "archive" / "runs").iterdir()
@@ -105,7 +106,7 @@ COMMANDS = {
 @pytest.fixture
 def no_work(monkeypatch, kvproof):
     Path("train.py").touch()
-    for owner, name in ((plan, "prepare"), (solo, "prepare"), (interpreter.Interpreter, "__init__")):
+    for owner, name in ((plan, "prepare"), (single_target, "prepare"), (interpreter.Interpreter, "__init__")):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("the work began"))
 
 

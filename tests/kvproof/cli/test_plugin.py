@@ -53,7 +53,8 @@ def test_the_plugin_loads_nothing_more_in_a_project_without_a_config(kvproof, tm
         "import sys\n"
         "def test_modules():\n"
         "    ours = {name for name in sys.modules if name.startswith(('kvproof', 'numpy', 'msgspec'))}\n"
-        "    assert ours == {'kvproof', 'kvproof.matrix', 'kvproof.matrix.plugin', 'kvproof.matrix.flags'}\n"
+        "    packages = {'kvproof', 'kvproof.matrix', 'kvproof.config'}\n"
+        "    assert ours == packages | {'kvproof.matrix.plugin', 'kvproof.config.flags'}\n"
     )
     ran = pytest_run()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kvproof.checks.legality import why_illegal
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.scenario import load_scenario_file
 
 STEP = {
@@ -85,4 +85,4 @@ def test_a_file_that_cannot_be_played_is_refused_with_the_reason(kvproof, fields
     ],
 )
 def test_an_illegal_scenario_is_never_blamed_on_the_target(kvproof, scenario, size, words):
-    assert words in why_illegal(load_scenario_file(write(scenario, **size)).plays, Offer())
+    assert words in why_illegal(load_scenario_file(write(scenario, **size)).plays, Capabilities())

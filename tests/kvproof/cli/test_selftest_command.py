@@ -4,13 +4,14 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from kvproof.config.matrix import Config
+from kvproof.config.targets import TargetSpec
 from kvproof.guest import faults
 from kvproof.guest.faults import vacuous
-from kvproof.matrix import runner, solo, vacuity
-from kvproof.matrix.config import Config
-from kvproof.matrix.targets import Recipe
+from kvproof.matrix import runner
 from kvproof.model.cell import Target
 from kvproof.model.passing import Pass
+from kvproof.tools import single_target, vacuity
 
 
 def test_the_record_and_the_page_say_which_check_caught_which_fault(kvproof):
@@ -37,9 +38,11 @@ def test_a_survivor_and_an_idle_check_each_fail_the_run(kvproof, monkeypatch):
 def test_a_fault_that_needs_a_missing_extra_is_a_skip_that_names_it(kvproof, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['ml_dtypes'] = None\n")
     target = Target(name="reference", driver="reference", python="", variables={"PYTHONPATH": str(tmp_path)})
-    open_solo = solo.open_solo
+    open_single_target = single_target.open_single_target
     monkeypatch.setattr(
-        solo, "open_solo", lambda _, request: open_solo(Config(targets=(Recipe(target=target),)), request)
+        single_target,
+        "open_single_target",
+        lambda _, request: open_single_target(Config(targets=(TargetSpec(target=target),)), request),
     )
     ran = kvproof("selftest", "--only", "bfloat16-*,never-shuffled")
     assert ran.status == 0 and "1 of 1 planted fault caught" in ran.out

@@ -5,7 +5,7 @@ import pytest
 from kvproof.archive.triage import compare
 from kvproof.execution.machine import begin_run
 from kvproof.model.record import RunRecord
-from kvproof.report import news
+from kvproof.report import triage_text
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_each_uncommitted_edit_is_a_change_of_code(project, name):
         (project.parent / name).write_text(f"size = {size}\n")
         runs.append(begin_run(project=project))
     assert list(map(changed, runs, runs[1:])) == [["uncommitted changes"], ["uncommitted changes"], []]
-    assert "with uncommitted changes" in news.stamp(runs[-1])
+    assert "with uncommitted changes" in triage_text.stamp(runs[-1])
 
 
 def test_a_report_or_a_touched_file_is_no_change_and_the_repository_is_left_alone(project):
@@ -39,11 +39,11 @@ def test_a_report_or_a_touched_file_is_no_change_and_the_repository_is_left_alon
     (project.parent / "model.py").touch()
     run = begin_run(project=project)
     assert run.environment.uncommitted == ""
-    assert "no uncommitted changes" in news.sameness(run, run)
+    assert "no uncommitted changes" in triage_text.sameness(run, run)
     assert index.read_bytes() == before
 
 
 def test_the_code_is_not_called_unchanged_where_nothing_is_known_of_it(record_of, tmp_path):
     outside, of_release_1 = begin_run(project=tmp_path), record_of([]).run
-    assert "the code may have changed" in news.sameness(outside, outside)
-    assert "uncommitted changes were not recorded" in news.sameness(of_release_1, of_release_1)
+    assert "the code may have changed" in triage_text.sameness(outside, outside)
+    assert "uncommitted changes were not recorded" in triage_text.sameness(of_release_1, of_release_1)

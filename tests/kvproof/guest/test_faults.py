@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 
-from kvproof.checks.catalogue import INVARIANTS
+from kvproof.checks.registry import INVARIANTS
 from kvproof.guest import faults
 from kvproof.guest.faults.fault import around, fired
 

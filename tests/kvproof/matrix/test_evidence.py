@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from kvproof.checks.catalogue import cells_of
+from kvproof.checks.registry import cells_of
 from kvproof.execution.host import Host
 from kvproof.matrix.runner import Runner
 from kvproof.model.cell import Target, WorldKey

@@ -2,7 +2,7 @@
 
 import random
 
-from kvproof.checks.check import Stage, check, require
+from kvproof.checks.check import CheckContext, check, require
 from kvproof.checks.store_plan import SUBTRACT, StorePlan, keys_of, some_keys
 from kvproof.checks.training_plan import OPTIMIZERS
 from kvproof.model import store_scenario as ops
@@ -14,14 +14,14 @@ _BOUNDARY_SIZES = (4095, 4097, 65_537, 1_048_579)
 
 
 @check("aggregation.sum", "A1", ("int", "str"), ("push", "pushpull"))
-def sums(stage: Stage, kind: str, verb: ops.Verb) -> Scenario:
+def sums(context: CheckContext, kind: str, verb: ops.Verb) -> Scenario:
     """Each element that comes back is the sum of what the replicas pushed.
 
     Keys of odd shapes, some smaller than the replica count, go together and then one to a call. Values are whole
     numbers that differ by replica, element and round, so the comparison is exact. An asynchronous store must subtract
     each push from the stored value, once.
     """
-    plan, keys = StorePlan(stage), keys_of(kind, _ODD_SHAPES)
+    plan, keys = StorePlan(context), keys_of(kind, _ODD_SHAPES)
     plan.init(keys)
     plan.round(list(keys), verb)
     for key in list(keys)[::-3]:
@@ -30,27 +30,27 @@ def sums(stage: Stage, kind: str, verb: ops.Verb) -> Scenario:
 
 
 @check("aggregation.large", "A1")
-def large(stage: Stage) -> Scenario:
+def large(context: CheckContext) -> Scenario:
     """Arrays that cross chunk, bucket and shard boundaries are summed to their last element.
 
     Lengths lie just beside powers of two, up to past a million, where stores split an array among threads or servers.
     """
-    plan, keys = StorePlan(stage), some_keys(stage, *((size,) for size in _BOUNDARY_SIZES))
+    plan, keys = StorePlan(context), some_keys(context, *((size,) for size in _BOUNDARY_SIZES))
     plan.init(keys)
     plan.round(list(keys))
     return plan.scenario()
 
 
 @check("aggregation.keys", "A4", ("reordered", "by-rank", "repeated"))
-def key_identity(stage: Stage, order: str) -> Scenario:
+def key_identity(context: CheckContext, order: str) -> Scenario:
     """A value reaches the key that it was pushed to, and no other.
 
     All keys have one shape. They are pushed in another order than they were initialised in (`reordered`), initialised
     in another order on each rank (`by-rank`), or named twice in one call (`repeated`).
     """
-    plan = StorePlan(stage)
-    shapes = keys_of("str" if stage.offers("str_keys") else "int", [(4,)] * 12)
-    keys, rng = list(shapes), random.Random(stage.seed)
+    plan = StorePlan(context)
+    shapes = keys_of("str" if context.offers("str_keys") else "int", [(4,)] * 12)
+    keys, rng = list(shapes), random.Random(context.seed)
     if order == "by-rank":
         plan.declare(shapes)
         for rank in plan.ranks:
@@ -71,12 +71,12 @@ def key_identity(stage: Stage, order: str) -> Scenario:
 
 
 @check("aggregation.updater", "A1 D1")
-def updater(stage: Stage) -> Scenario:
+def updater(context: CheckContext) -> Scenario:
     """An updater is called once for each push, with the sum on the device of the stored value.
 
     A list of one array is no exception: it too goes through the merge, which moves it to the right device.
     """
-    plan, keys = StorePlan(stage), some_keys(stage, (2, 3), (5,))
+    plan, keys = StorePlan(context), some_keys(context, (2, 3), (5,))
     plan.init(keys)
     plan.everyone(ops.SetUpdater())
     for _ in range(2):
@@ -85,9 +85,9 @@ def updater(stage: Stage) -> Scenario:
 
 
 @check("aggregation.average", "A1")
-def average(stage: Stage) -> Scenario:
+def average(context: CheckContext) -> Scenario:
     """A mean is the sum divided by the number of replicas, once."""
-    plan, keys = StorePlan(stage), some_keys(stage, (1,), (5, 3), (257,))
+    plan, keys = StorePlan(context), some_keys(context, (1,), (5, 3), (257,))
     plan.init(keys)
     plan.round(list(keys), "average")
     plan.round(list(keys))
@@ -95,12 +95,12 @@ def average(stage: Stage) -> Scenario:
 
 
 @check("aggregation.dtypes", "A1 A3", ("float16", "bfloat16", "float64"))
-def dtypes(stage: Stage, dtype: DType) -> Scenario:
+def dtypes(context: CheckContext, dtype: DType) -> Scenario:
     """Sums are right in every number type.
 
     Values are small enough for the type to hold each partial sum exactly.
     """
-    plan, keys = StorePlan(stage, dtype=dtype), some_keys(stage, (1,), (5, 3), (4099,))
+    plan, keys = StorePlan(context, dtype=dtype), some_keys(context, (1,), (5, 3), (4099,))
     plan.init(keys)
     for _ in range(2):
         plan.round(list(keys))
@@ -108,37 +108,37 @@ def dtypes(stage: Stage, dtype: DType) -> Scenario:
 
 
 @check("aggregation.overflow", "A3")
-def overflow(stage: Stage) -> Scenario:
+def overflow(context: CheckContext) -> Scenario:
     """A mean that float16 can hold does not overflow on the way.
 
     Every value is close to the largest float16, so any two add up to more than the type holds.
     """
-    plan, keys = StorePlan(stage, dtype="float16"), some_keys(stage, (9,))
+    plan, keys = StorePlan(context, dtype="float16"), some_keys(context, (9,))
     plan.init(keys)
     plan.round(list(keys), "average", lambda _, key: plan.like(key, low=25, high=30, scale=2048.0))
     return plan.scenario()
 
 
-def _precisions(stage: Stage) -> tuple[str, ...]:
-    three_terms_in_one_place = stage.ranks == 1 and stage.devices >= 3
+def _precisions(context: CheckContext) -> tuple[str, ...]:
+    three_terms_in_one_place = context.ranks == 1 and context.devices >= 3
     return ("float32", "float64", *(("float16", "bfloat16") if three_terms_in_one_place else ()))
 
 
 @check("aggregation.precision", "A3", _precisions)
-def precision(stage: Stage, dtype: DType) -> Scenario:
+def precision(context: CheckContext, dtype: DType) -> Scenario:
     """Small values survive beside a large one, as far as the declared accumulation type allows.
 
     The sum needs nearly all the bits of its type, so a narrower type anywhere on the way loses some. For 16-bit types
     that a store says it adds up in float32, two large values cancel and leave the small ones.
     """
     narrow = dtype in ("float16", "bfloat16")
-    require(not narrow or stage.offer.conventions.accumulation == "float32", "the target adds up in the input's type")
-    plan, keys = StorePlan(stage, dtype=dtype), some_keys(stage, (33,))
+    require(not narrow or context.offer.conventions.accumulation == "float32", "the target adds up in the input's type")
+    plan, keys = StorePlan(context, dtype=dtype), some_keys(context, (33,))
     plan.init(keys)
     wide = {"low": 1 << 22, "high": 1 << 23, "scale": 1024.0 if dtype == "float64" else 1.0}
 
     def values(replica: int, key: ops.Key) -> Recipe:
-        if narrow and replica in (0, stage.replicas - 1):
+        if narrow and replica in (0, context.replicas - 1):
             return plan.like(key, low=1, high=1, scale=-16384.0 if replica else 16384.0)
         return plan.like(key, low=1, high=3) if narrow else plan.like(key, **({} if replica else wide))
 
@@ -147,7 +147,7 @@ def precision(stage: Stage, dtype: DType) -> Scenario:
 
 
 @check("aggregation.sparse", "A2", ("sum", "lazy", "in-place", "far-rows", "repeated-row"))
-def sparse(stage: Stage, variant: str) -> Scenario:
+def sparse(context: CheckContext, variant: str) -> Scenario:
     """Row-sparse pushes and pulls give the rows of their dense forms.
 
     Row sets overlap, are disjoint, or are empty. `lazy` updates only the rows that were pushed, `in-place` pulls
@@ -155,8 +155,8 @@ def sparse(stage: Stage, variant: str) -> Scenario:
     """
     first = (1 << 24) + 1 if variant == "far-rows" else 0
     rows = tuple(range(first, first + 12))
-    plan = StorePlan(stage, optimizer=OPTIMIZERS["momentum"] if variant == "lazy" else None)
-    (key,) = some_keys(stage, (1,))
+    plan = StorePlan(context, optimizer=OPTIMIZERS["momentum"] if variant == "lazy" else None)
+    (key,) = some_keys(context, (1,))
     plan.init({key: Recipe((first + 12, 1 if first else 3), rows=rows)})
     for number in range(1 if first else 2):
 
@@ -171,25 +171,25 @@ def sparse(stage: Stage, variant: str) -> Scenario:
             wanted = (*rows[: 10 - rank % 2][::-1], rows[-1], rows[0])
             plan.add(rank, ops.Call("row_sparse_pull", (key,), outs=outs, rows=wanted))
             plan.read(rank, outs)
-            if variant == "in-place" and stage.replicas == 1:  # its own rows are the sum, whatever the store does
+            if variant == "in-place" and context.replicas == 1:  # its own rows are the sum, whatever the store does
                 fresh = plan.buffers(rank, [key], lambda _, key: plan.like(key, rows=()))
                 plan.add(rank, ops.Call("row_sparse_pull", (key,), outs=fresh, rows=wanted))
                 plan.read(rank, fresh)
     return plan.scenario()
 
 
-def _aliasings(stage: Stage) -> tuple[str, ...]:
-    return ("initialised", "pushed", "pulled", "in-place", *["then-optimizer"] * (not stage.offer.asynchronous))
+def _aliasings(context: CheckContext) -> tuple[str, ...]:
+    return ("initialised", "pushed", "pulled", "in-place", *["then-optimizer"] * (not context.offer.asynchronous))
 
 
 @check("aggregation.aliasing", "A5", _aliasings)
-def aliasing(stage: Stage, variant: str) -> Scenario:
+def aliasing(context: CheckContext, variant: str) -> Scenario:
     """A store keeps no hold on a caller's buffers, and shares none of its own.
 
     Once a call is complete, the buffers that were `initialised`, `pushed` or `pulled` are overwritten, and the key is
     read again. `in-place` pulls into what it pushed. `then-optimizer` updates a value that a plain push left.
     """
-    plan, shapes = StorePlan(stage), some_keys(stage, (2, 3))
+    plan, shapes = StorePlan(context), some_keys(context, (2, 3))
     keys = tuple(shapes)
     spent = plan.init(shapes)
     for _ in range(0 if variant == "initialised" else 2):
@@ -215,17 +215,17 @@ def aliasing(stage: Stage, variant: str) -> Scenario:
 
 
 @check("aggregation.lengths", "A1")
-def lengths(stage: Stage) -> Scenario:
+def lengths(context: CheckContext) -> Scenario:
     """A push may hold more or fewer arrays than the one before.
 
     Lists of 2, 4, 1 and 3 arrays go to one key, on the devices in turn.
     """
-    plan, shapes = StorePlan(stage), some_keys(stage, (2, 3))
+    plan, shapes = StorePlan(context), some_keys(context, (2, 3))
     (key,) = shapes
     plan.init(shapes)
     for length in (2, 4, 1, 3):
         for rank in plan.turns():
-            pushed = tuple(plan.buffer(rank, plan.like(key), index % stage.rank_devices) for index in range(length))
+            pushed = tuple(plan.buffer(rank, plan.like(key), index % context.rank_devices) for index in range(length))
             plan.add(rank, ops.Call("push", (key,), (pushed,)))
             plan.pull(rank, [key])
     return plan.scenario()

@@ -1,32 +1,32 @@
 """Which samples the framework's own sampler deals out."""
 
-from kvproof.checks.check import Stage, check
+from kvproof.checks.check import CheckContext, check
 from kvproof.checks.training_plan import TrainingPlan, on_worker
 from kvproof.model.scenario import Scenario
 from kvproof.model.training_scenario import Fit
 
 
-def _fit(stage: Stage, fit: Fit) -> Scenario:
-    plan = TrainingPlan(stage)
-    return plan.scenario("sgd", fit, parameters=[plan.parameter("weight", (2,))], site=on_worker(stage))
+def _fit(context: CheckContext, fit: Fit) -> Scenario:
+    plan = TrainingPlan(context)
+    return plan.scenario("sgd", fit, parameters=[plan.parameter("weight", (2,))], site=on_worker(context))
 
 
-def _coverages(stage: Stage) -> tuple[str, ...]:
-    return ("ordered", "shuffled", "drop-last", *["tiny"] * (stage.replicas > 2))
+def _coverages(context: CheckContext) -> tuple[str, ...]:
+    return ("ordered", "shuffled", "drop-last", *["tiny"] * (context.replicas > 2))
 
 
 @check("data.coverage", "H1", _coverages)
-def coverage(stage: Stage, variant: str) -> Scenario:
+def coverage(context: CheckContext, variant: str) -> Scenario:
     """In each epoch the replicas together see every sample once, apart from declared padding or dropping.
 
     The data set is one sample longer than a whole number of steps. A `tiny` one has one sample, so that more
     padding is needed than it holds.
     """
-    samples = 1 if variant == "tiny" else 3 * 2 * stage.replicas + 1
-    return _fit(stage, Fit(samples, 2, epochs=2, shuffle=variant != "ordered", drop_last=variant == "drop-last"))
+    samples = 1 if variant == "tiny" else 3 * 2 * context.replicas + 1
+    return _fit(context, Fit(samples, 2, epochs=2, shuffle=variant != "ordered", drop_last=variant == "drop-last"))
 
 
 @check("data.order", "H2", ("ordered", "shuffled"))
-def order(stage: Stage, variant: str) -> Scenario:
+def order(context: CheckContext, variant: str) -> Scenario:
     """Ordered data keeps its order, and shuffled data has a new order in each epoch."""
-    return _fit(stage, Fit(16 * stage.replicas, 8, epochs=2, shuffle=variant == "shuffled", judged="order"))
+    return _fit(context, Fit(16 * context.replicas, 8, epochs=2, shuffle=variant == "shuffled", judged="order"))

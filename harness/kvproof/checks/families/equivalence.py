@@ -2,7 +2,7 @@
 
 import math
 
-from kvproof.checks.check import Stage, check, require, where
+from kvproof.checks.check import CheckContext, check, require, where
 from kvproof.checks.evidence import GRADIENTS
 from kvproof.checks.stock_plan import stock_scenario, stock_variants
 from kvproof.checks.store_plan import StorePlan, some_keys
@@ -16,12 +16,12 @@ _TOO_COARSE = "16-bit rounding over so many replicas would hide the part of one"
 
 
 @check("equivalence.store", "B1", ("momentum", "adam"))
-def store(stage: Stage, optimizer: str) -> Scenario:
+def store(context: CheckContext, optimizer: str) -> Scenario:
     """An optimizer on the store takes the step that the summed pushes call for.
 
     Each key has its own state and its own count: one of them sits out a round.
     """
-    plan, shapes = StorePlan(stage, optimizer=OPTIMIZERS[optimizer]), some_keys(stage, (2, 3), (2, 3), (1,))
+    plan, shapes = StorePlan(context, optimizer=OPTIMIZERS[optimizer]), some_keys(context, (2, 3), (2, 3), (1,))
     keys = list(shapes)
     plan.init(shapes)
     for pushed in (keys, keys[1:], keys):
@@ -30,88 +30,90 @@ def store(stage: Stage, optimizer: str) -> Scenario:
 
 
 @check("equivalence.step", "B1", ("sgd", "momentum", "adam"), sites, wants=(GRADIENTS,))
-def step(stage: Stage, optimizer: str, site: str) -> Scenario:
+def step(context: CheckContext, optimizer: str, site: str) -> Scenario:
     """Gradients and weights are those of one device that has the whole batch.
 
     Plain SGD shows a wrong scale, which Adam hides. On an asynchronous store the workers take turns, and each one's
     step must be applied once, to the weights as they stand.
     """
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     return plan.scenario(optimizer, site=site, parameters=plan.varied_parameters(), also=["gradients"])
 
 
 @check("equivalence.optimizers", "B1", ("nag", "adam-decay", "adamax", "ftml", "rmsprop", "adagrad"))
-def optimizers(stage: Stage, optimizer: str) -> Scenario:
+def optimizers(context: CheckContext, optimizer: str) -> Scenario:
     """Each further optimizer follows its published rule.
 
     In `adam-decay` the weight decay joins the gradient, as in Adam and not as in AdamW.
     """
-    return TrainingPlan(stage).scenario(optimizer)
+    return TrainingPlan(context).scenario(optimizer)
 
 
 @check("equivalence.large", "B1 A4")
-def large(stage: Stage) -> Scenario:
+def large(context: CheckContext) -> Scenario:
     """A model that fills several buckets, with lengths that no replica count divides, takes the same steps."""
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     sizes = (3, 262_147, 1, 4099, 4099)
     parameters = [plan.parameter(f"p{index}", (size,)) for index, size in enumerate(sizes)]
     return plan.scenario("sgd", plan.train(2, size=1), parameters=parameters)
 
 
-@check("equivalence.tunings", "B1 B3 B4", lambda stage: stage.offer.tunings, ("", "accumulated", "clipped"))
-def tunings(stage: Stage, tuning: str, variant: str) -> Scenario:
+@check("equivalence.tunings", "B1 B3 B4", lambda context: context.offer.tunings, ("", "accumulated", "clipped"))
+def tunings(context: CheckContext, tuning: str, variant: str) -> Scenario:
     """Options for speed or memory change no result.
 
     The driver names them: bucket sizes, overlap, views of gradients and the like.
     """
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     train, parameters = plan.train(passes=2 if variant == "accumulated" else 1), plan.varied_parameters()
     if variant == "clipped":
-        return plan.scenario("sgd", train, site=on_worker(stage), parameters=parameters, tuning=tuning, clip_norm=24.0)
+        return plan.scenario(
+            "sgd", train, site=on_worker(context), parameters=parameters, tuning=tuning, clip_norm=24.0
+        )
     return plan.scenario(
-        "momentum", train, site=on_worker(stage), parameters=parameters, tuning=tuning, also=["gradients"]
+        "momentum", train, site=on_worker(context), parameters=parameters, tuning=tuning, also=["gradients"]
     )
 
 
-@check("equivalence.weighting", "B2", where(lambda stage: stage.replicas > 1, "uneven", "empty"))
-def weighting(stage: Stage, variant: str) -> Scenario:
+@check("equivalence.weighting", "B2", where(lambda context: context.replicas > 1, "uneven", "empty"))
+def weighting(context: CheckContext, variant: str) -> Scenario:
     """Every sample has the same weight, however the batch is divided.
 
     One replica has more samples than the others, or none. Which one it is changes from step to step.
     """
-    require(stage.offer.conventions.weighting == "sample", "the target declares that it weighs batches, not samples")
-    require(not stage.offer.asynchronous, "an asynchronous store has no global batch")
-    plan = TrainingPlan(stage)
+    require(context.offer.conventions.weighting == "sample", "the target declares that it weighs batches, not samples")
+    require(not context.offer.asynchronous, "an asynchronous store has no global batch")
+    plan = TrainingPlan(context)
     windows = tuple((plan.odd_pass(replica, size=0 if variant == "empty" else 6),) for replica in (-1, 0, 1))
-    return plan.scenario("sgd", ops.Train(windows), site=on_worker(stage), also=["gradients"])
+    return plan.scenario("sgd", ops.Train(windows), site=on_worker(context), also=["gradients"])
 
 
 @check("equivalence.accumulation", "B3", ("2", "3", "short"), sites)
-def accumulation(stage: Stage, variant: str, site: str) -> Scenario:
+def accumulation(context: CheckContext, variant: str, site: str) -> Scenario:
     """A batch split into passes gives the same update, and only one.
 
     Windows follow each other, so a gradient left over from one shows in the next. `short` ends on a shorter window.
     """
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     windows = (plan.window(3), plan.window(3), plan.window(2)) if variant == "short" else ()
     train = ops.Train(windows) if windows else plan.train(passes=int(variant))
     return plan.scenario("momentum", train, site=site, also=["gradients"])
 
 
-def _clippings(stage: Stage) -> tuple[str, ...]:
-    small_worlds_only = ["tied", "bfloat16"] * (stage.replicas <= 2)
-    return ("global", "accumulated", *["local-only"] * (stage.replicas > 1), *small_worlds_only)
+def _clippings(context: CheckContext) -> tuple[str, ...]:
+    small_worlds_only = ["tied", "bfloat16"] * (context.replicas <= 2)
+    return ("global", "accumulated", *["local-only"] * (context.replicas > 1), *small_worlds_only)
 
 
 @check("equivalence.clipping", "B4", _clippings, sites)
-def clipping(stage: Stage, variant: str, site: str) -> Scenario:
+def clipping(context: CheckContext, variant: str, site: str) -> Scenario:
     """Clipping acts once, on the reduced gradient, with a norm that counts each element once.
 
     The global norm is several times the limit. In `local-only` it is below the limit, while two replicas have large
     gradients that cancel. A `tied` weight counts once. `bfloat16` needs no loss scale, and so often takes a path of
     its own.
     """
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     if variant == "bfloat16":
         train, parameters = plan.train(1, size=1), plan.coarse_parameters()
         return plan.scenario("sgd", train, site=site, parameters=parameters, clip_norm=2.0, dtype=variant)
@@ -120,98 +122,98 @@ def clipping(stage: Stage, variant: str, site: str) -> Scenario:
         train = plan.train(passes=2 if variant == "accumulated" else 1)
         parameters = plan.tied_parameters() if variant == "tied" else ()
         return plan.scenario("sgd", train, site=site, parameters=parameters, clip_norm=round(4 * unit_norm))
-    scales = [8.0, -8.0, *[1.0] * (stage.replicas - 2)]
+    scales = [8.0, -8.0, *[1.0] * (context.replicas - 2)]
     windows = tuple((tuple(plan.batch(scale=scale) for scale in scales),) for _ in range(3))
     return plan.scenario("sgd", ops.Train(windows), site=site, clip_norm=round(64 * unit_norm))
 
 
-def _idlers(stage: Stage) -> tuple[str, ...]:
-    return ("everywhere", "one-pass", *["one-replica"] * (stage.replicas > 1))
+def _idlers(context: CheckContext) -> tuple[str, ...]:
+    return ("everywhere", "one-pass", *["one-replica"] * (context.replicas > 1))
 
 
 @check("equivalence.unused", "B5", _idlers)
-def unused(stage: Stage, variant: str) -> Scenario:
+def unused(context: CheckContext, variant: str) -> Scenario:
     """A parameter that a step leaves out is treated as on one device.
 
     It is left out of the second step: on all replicas, in one of two passes, or on one replica. Momentum and
     weight decay are on, so a zero gradient differs from none.
     """
-    require(not stage.offer.asynchronous, "an asynchronous worker need not fetch a parameter that it did not use")
-    plan, idle = TrainingPlan(stage), ("second",)
+    require(not context.offer.asynchronous, "an asynchronous worker need not fetch a parameter that it did not use")
+    plan, idle = TrainingPlan(context), ("second",)
     odd = {
         "everywhere": (plan.one_pass(unused=idle),),
         "one-pass": (plan.one_pass(unused=("first",)), plan.one_pass(unused=idle)),
         "one-replica": (plan.odd_pass(-1, unused=idle),),
     }[variant]
     train = ops.Train((plan.window(len(odd)), odd, plan.window(len(odd))))
-    return plan.scenario("momentum", train, site=on_worker(stage))
+    return plan.scenario("momentum", train, site=on_worker(context))
 
 
 @check("equivalence.special", "B5", ("frozen", "tied"), sites)
-def special(stage: Stage, role: str, site: str) -> Scenario:
+def special(context: CheckContext, role: str, site: str) -> Scenario:
     """A frozen parameter never moves, and a tied one takes one step with both its gradients."""
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     first, *rest = plan.parameters()
     frozen = (first, plan.parameter("fixed", (3, 5), role="frozen"), *rest)
     return plan.scenario("momentum", parameters=plan.tied_parameters() if role == "tied" else frozen, site=site)
 
 
 @check("equivalence.sparse", "A2 B1")
-def sparse(stage: Stage) -> Scenario:
+def sparse(context: CheckContext) -> Scenario:
     """A table with row-sparse gradients is trained at the scale of its dense neighbours."""
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     return plan.scenario(
         "sgd", parameters=[plan.parameter("table", (9, 3), role="sparse"), plan.parameter("bias", (3,))]
     )
 
 
 @check("equivalence.dtypes", "A3 B1", ("float16", "bfloat16", "float64"))
-def dtypes(stage: Stage, dtype: DType) -> Scenario:
+def dtypes(context: CheckContext, dtype: DType) -> Scenario:
     """A step is right in every number type."""
-    exact = dtype == "float64" or stage.offer.conventions.averaging == "once"
-    require(exact or stage.replicas <= _MOST_16_BIT_REPLICAS, _TOO_COARSE)
-    plan = TrainingPlan(stage)
+    exact = dtype == "float64" or context.offer.conventions.averaging == "once"
+    require(exact or context.replicas <= _MOST_16_BIT_REPLICAS, _TOO_COARSE)
+    plan = TrainingPlan(context)
     parameters = [ops.Parameter(name, Recipe((3, 5)), targets=(1, 3)) for name in ("first", "second")]
-    coarse = dtype != "float64" and stage.replicas > _MOST_16_BIT_REPLICAS
+    coarse = dtype != "float64" and context.replicas > _MOST_16_BIT_REPLICAS
     train = plan.exact_train(1) if coarse else plan.train(1, size=1)
     return plan.scenario("sgd", train, parameters=parameters, dtype=dtype)
 
 
 @check("equivalence.master_weights", "A3 F2", sites)
-def master_weights(stage: Stage, site: str) -> Scenario:
+def master_weights(context: CheckContext, site: str) -> Scenario:
     """With `multi_precision`, steps too small for float16 still add up.
 
     Each step of one parameter is less than half a unit in its last place, so it moves only if a wider copy is kept.
     """
-    require(stage.replicas <= _MOST_16_BIT_REPLICAS, _TOO_COARSE)
-    plan = TrainingPlan(stage)
+    require(context.replicas <= _MOST_16_BIT_REPLICAS, _TOO_COARSE)
+    plan = TrainingPlan(context)
     train, parameters = plan.train(3, size=1), plan.creeping_parameters()
     return plan.scenario("sgd", train, parameters=parameters, site=site, dtype="float16", multi_precision=True)
 
 
 @check("equivalence.zero_gradient", "B1", ("adam", "adamax"))
-def zero_gradient(stage: Stage, optimizer: str) -> Scenario:
+def zero_gradient(context: CheckContext, optimizer: str) -> Scenario:
     """A weight whose gradient is exactly zero stays where it is, and stays a number."""
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     settled = ops.Parameter("settled", Recipe((3,), low=4, high=4), targets=(4, 4))
     return plan.scenario(optimizer, plan.train(1), parameters=[plan.parameter("first", (3,)), settled])
 
 
 @check("equivalence.stock", "B1 B2 B3", stock_variants)
-def stock(stage: Stage, variant: str) -> Scenario:
+def stock(context: CheckContext, variant: str) -> Scenario:
     """The framework's own models, with their own losses, get the gradient of the whole batch.
 
     What is due comes from a plain float64 loop in the target's interpreter. The bound is measured, not derived, so
     this is weaker evidence than the other checks give.
     """
-    return stock_scenario(stage, variant, "gradients")
+    return stock_scenario(context, variant, "gradients")
 
 
 @check("equivalence.epochs", "B3 D1")
-def epochs(stage: Stage) -> Scenario:
+def epochs(context: CheckContext) -> Scenario:
     """In the framework's own loop, the short window at the end of an epoch is an update like any other.
 
     An epoch has five batches, and a window two. There are two epochs, so that what the first leaves behind shows.
     """
-    fit = ops.Fit(5 * 2 * stage.replicas, 2, epochs=2, accumulation=2, judged="updates")
-    return TrainingPlan(stage).scenario("sgd", fit, site=on_worker(stage))
+    fit = ops.Fit(5 * 2 * context.replicas, 2, epochs=2, accumulation=2, judged="updates")
+    return TrainingPlan(context).scenario("sgd", fit, site=on_worker(context))

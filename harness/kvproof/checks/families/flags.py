@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from kvproof.checks.check import SEVERAL_REPLICAS, Stage, check, where
+from kvproof.checks.check import SEVERAL_REPLICAS, CheckContext, check, where
 from kvproof.checks.store_plan import StorePlan, some_keys
 from kvproof.checks.training_plan import OPTIMIZERS, TrainingPlan, on_worker, sites
 from kvproof.model import store_scenario as store
@@ -13,65 +13,65 @@ from kvproof.model.scenario import Scenario
 _PLACED = ("placement", "weights")
 
 
-@check("flags.update_on_kvstore", "F2", where(lambda stage: stage.replicas > 1, "true", "false"))
-def update_on_kvstore(stage: Stage, flag: str) -> Scenario:
+@check("flags.update_on_kvstore", "F2", where(lambda context: context.replicas > 1, "true", "false"))
+def update_on_kvstore(context: CheckContext, flag: str) -> Scenario:
     """Updates run where `update_on_kvstore` says.
 
     The evidence is what the trainer does, such as where the optimizer runs, as well as what it reports. An
     asynchronous store can only update on the store, and must refuse `False`.
     """
-    plan = TrainingPlan(stage)
-    if flag == "false" and stage.offer.asynchronous:
+    plan = TrainingPlan(context)
+    if flag == "false" and context.offer.asynchronous:
         return plan.scenario("sgd", site="on-worker", refused="an asynchronous store cannot update on the workers")
     return plan.scenario("sgd", plan.train(1), site="on-store" if flag == "true" else "on-worker", observe=_PLACED)
 
 
-@check("flags.one_device_store", "F2", where(lambda stage: stage.replicas == 1))
-def one_device_store(stage: Stage, _: str) -> Scenario:
+@check("flags.one_device_store", "F2", where(lambda context: context.replicas == 1))
+def one_device_store(context: CheckContext, _: str) -> Scenario:
     """`update_on_kvstore=True` holds on one device too, where a trainer would otherwise make no store."""
-    return TrainingPlan(stage).scenario("momentum", site="on-store", observe=_PLACED)
+    return TrainingPlan(context).scenario("momentum", site="on-store", observe=_PLACED)
 
 
 @check("flags.learning_rate", "F2", sites)
-def learning_rate(stage: Stage, site: str) -> Scenario:
+def learning_rate(context: CheckContext, site: str) -> Scenario:
     """A learning rate that is set in mid-run is the one that the next step uses."""
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     return plan.scenario("sgd", plan.train(1), ops.SetLearningRate(0.5), plan.train(2), site=site)
 
 
 @check("flags.multipliers", "F2", sites)
-def multipliers(stage: Stage, site: str) -> Scenario:
+def multipliers(context: CheckContext, site: str) -> Scenario:
     """A parameter's own multiples of the learning rate and of the weight decay reach its updates."""
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     first, second, *rest = plan.parameters()
     parameters = [replace(first, lr_mult=0.5), replace(second, wd_mult=0.0), *rest]
     return plan.scenario("momentum", parameters=parameters, site=site)
 
 
 @check("flags.batch_size", "F2", sites)
-def batch_size(stage: Stage, site: str) -> Scenario:
+def batch_size(context: CheckContext, site: str) -> Scenario:
     """When the batch size changes, gradients are divided by the new one."""
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     return plan.scenario("sgd", ops.Train(tuple(plan.window(size=size) for size in (2, 4, 1))), site=site)
 
 
 @check("flags.clip_gradient", "F2 B4", sites)
-def clip_gradient(stage: Stage, site: str) -> Scenario:
+def clip_gradient(context: CheckContext, site: str) -> Scenario:
     """A limit on each element acts on the mean gradient.
 
     About half of the elements are beyond it.
     """
     optimizer = Optimizer("sgd", OPTIMIZERS["sgd"].options | {"clip_gradient": 14.0})
-    return TrainingPlan(stage).scenario(optimizer, site=site)
+    return TrainingPlan(context).scenario(optimizer, site=site)
 
 
 @check("flags.compression", "F2 A1", ("store", "trainer"))
-def compression(stage: Stage, through: str) -> Scenario:
+def compression(context: CheckContext, through: str) -> Scenario:
     """With 2-bit compression, each sender sends the threshold or nothing, and keeps the rest for later rounds."""
     if through == "trainer":
-        steps = TrainingPlan(stage)
-        return steps.scenario("sgd", steps.exact_train(3), compression=16.0, site=sites(stage)[0])
-    plan, keys = StorePlan(stage), some_keys(stage, (37,), (4, 4))
+        steps = TrainingPlan(context)
+        return steps.scenario("sgd", steps.exact_train(3), compression=16.0, site=sites(context)[0])
+    plan, keys = StorePlan(context), some_keys(context, (37,), (4, 4))
     plan.everyone(store.Compress(8.5))
     plan.init(keys)
     for _ in range(3):
@@ -80,21 +80,21 @@ def compression(stage: Stage, through: str) -> Scenario:
 
 
 @check("flags.type_name", "F2", SEVERAL_REPLICAS)
-def type_name(stage: Stage, _: str) -> Scenario:
+def type_name(context: CheckContext, _: str) -> Scenario:
     """Where the case of a store type's name does not matter, capitals give the same store."""
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     return plan.scenario("sgd", plan.train(2), capitals=True)
 
 
 @check("flags.reused_optimizer", "F2")
-def reused_optimizer(stage: Stage) -> Scenario:
+def reused_optimizer(context: CheckContext) -> Scenario:
     """An optimizer object that one trainer has used gives a second trainer the same steps."""
-    plan = TrainingPlan(stage)
-    return plan.scenario("sgd", plan.train(1), ops.Restart(same_optimizer=True), plan.train(2), site=on_worker(stage))
+    plan = TrainingPlan(context)
+    return plan.scenario("sgd", plan.train(1), ops.Restart(same_optimizer=True), plan.train(2), site=on_worker(context))
 
 
 @check("flags.schedule_base", "F2 D2", ("optimizer", "schedule"))
-def schedule_base(stage: Stage, given_to: str) -> Scenario:
+def schedule_base(context: CheckContext, given_to: str) -> Scenario:
     """A base rate counts whether it is given to the optimizer or to the schedule. No default replaces it."""
     adam = OPTIMIZERS["adam"]
     if given_to == "optimizer":
@@ -102,4 +102,4 @@ def schedule_base(stage: Stage, given_to: str) -> Scenario:
     else:
         options = {name: value for name, value in adam.options.items() if name != "learning_rate"}
         optimizer = Optimizer("adam", options, Schedule("factor", base=0.5))
-    return TrainingPlan(stage).scenario(optimizer, site=on_worker(stage))
+    return TrainingPlan(context).scenario(optimizer, site=on_worker(context))

@@ -1,6 +1,6 @@
 """Starting a job, and giving keys their first values."""
 
-from kvproof.checks.check import SEVERAL_RANKS, Stage, check, require
+from kvproof.checks.check import SEVERAL_RANKS, CheckContext, check, require
 from kvproof.checks.evidence import REFUSALS, RESOURCES
 from kvproof.checks.store_plan import StorePlan, keys_of, some_keys
 from kvproof.checks.training_plan import TrainingPlan, on_worker
@@ -13,30 +13,30 @@ _RACING_KEYS = 208  # a race that takes one key in twenty is then missed once in
 
 
 @check("init.once", "E4", needs=(RESOURCES,))
-def once(stage: Stage) -> list[Play]:
+def once(context: CheckContext) -> list[Play]:
     """The communication layer is built once, whichever entry point comes first.
 
     Each entry point is called first in new processes, then the others, then the first again. After every call the job
     must work, and hold no more sockets or communicators than one call needs.
     """
-    names = stage.offer.entry_points
+    names = context.offer.entry_points
     require(names, _NO_ENTRY)
     orders = [(*names[index:], *names[: index + 1]) for index in range(len(names))]
-    return [stage.play(LifecycleScenario(calls)) for calls in orders]
+    return [context.play(LifecycleScenario(calls)) for calls in orders]
 
 
 @check("init.again", "E4")
-def again(stage: Stage) -> Scenario:
+def again(context: CheckContext) -> Scenario:
     """A job that was shut down can be started again in the same processes."""
-    require(stage.offer.entry_points, _NO_ENTRY)
-    first = stage.offer.entry_points[0]
+    require(context.offer.entry_points, _NO_ENTRY)
+    first = context.offer.entry_points[0]
     return LifecycleScenario((first, "leave", first))
 
 
 @check("init.key_once", "E4", ("int", "str"), needs=(REFUSALS,))
-def key_once(stage: Stage, kind: str) -> Scenario:
+def key_once(context: CheckContext, kind: str) -> Scenario:
     """A second init of a key is refused, and changes nothing."""
-    plan, shapes = StorePlan(stage), keys_of(kind, [(2, 3)])
+    plan, shapes = StorePlan(context), keys_of(kind, [(2, 3)])
     keys = tuple(shapes)
     plan.init(shapes)
     for rank in plan.ranks:
@@ -47,10 +47,10 @@ def key_once(stage: Stage, kind: str) -> Scenario:
 
 
 @check("init.late_key", "E4")
-def late_key(stage: Stage) -> Scenario:
+def late_key(context: CheckContext) -> Scenario:
     """A key may be added after others are in use."""
-    plan = StorePlan(stage)
-    (early, shape), (late, longer) = some_keys(stage, (2, 3), (11,)).items()
+    plan = StorePlan(context)
+    (early, shape), (late, longer) = some_keys(context, (2, 3), (11,)).items()
     plan.init({early: shape})
     plan.round([early])
     plan.init({late: longer})
@@ -60,9 +60,9 @@ def late_key(stage: Stage) -> Scenario:
 
 
 @check("init.slow_first", "E4 C1", SEVERAL_RANKS)
-def slow_first(stage: Stage, _: str) -> Scenario:
+def slow_first(context: CheckContext, _: str) -> Scenario:
     """A key is usable as soon as its init returns, even if rank 0 comes late."""
-    plan, shapes = StorePlan(stage), some_keys(stage, (2, 3))
+    plan, shapes = StorePlan(context), some_keys(context, (2, 3))
     keys = tuple(shapes)
     plan.declare(shapes)
     plan.everyone(Delay(0, 0.05))
@@ -72,9 +72,9 @@ def slow_first(stage: Stage, _: str) -> Scenario:
     return plan.scenario()
 
 
-def _first_round(stage: Stage) -> Scenario:
-    plan = StorePlan(stage)
-    keys = tuple(index if stage.offers("int_keys") else f"p{index}" for index in range(_RACING_KEYS))
+def _first_round(context: CheckContext) -> Scenario:
+    plan = StorePlan(context)
+    keys = tuple(index if context.offers("int_keys") else f"p{index}" for index in range(_RACING_KEYS))
     plan.init(dict.fromkeys(keys, (2,)))
     for rank in plan.ranks:
         outs = tuple((plan.buffer(rank, plan.like(key, seed=0, low=-7, high=-7), 0),) for key in keys)
@@ -85,8 +85,8 @@ def _first_round(stage: Stage) -> Scenario:
     return plan.scenario()
 
 
-@check("init.first_step", "E4 E2 C1", lambda stage: ("", *["store"] * (stage.ranks > 1)))
-def first_step(stage: Stage, through: str) -> Scenario:
+@check("init.first_step", "E4 E2 C1", lambda context: ("", *["store"] * (context.ranks > 1)))
+def first_step(context: CheckContext, through: str) -> Scenario:
     """The first step may follow the set-up at once.
 
     Other checks wait for queued work after setting up. This one does not, and has 208 parameters, so that a race
@@ -94,8 +94,8 @@ def first_step(stage: Stage, through: str) -> Scenario:
     after its pull, which must still give the start value.
     """
     if through:
-        require(not stage.offer.asynchronous, "on an asynchronous store another rank's push may come first")
-        return _first_round(stage)
-    plan = TrainingPlan(stage)
+        require(not context.offer.asynchronous, "on an asynchronous store another rank's push may come first")
+        return _first_round(context)
+    plan = TrainingPlan(context)
     parameters = [plan.parameter(f"p{index}", (2,)) for index in range(_RACING_KEYS)]
-    return plan.scenario("sgd", plan.train(1, size=1), parameters=parameters, site=on_worker(stage), wait=False)
+    return plan.scenario("sgd", plan.train(1, size=1), parameters=parameters, site=on_worker(context), wait=False)

@@ -1,6 +1,6 @@
 """Replicas against each other."""
 
-from kvproof.checks.check import Stage, check, where
+from kvproof.checks.check import CheckContext, check, where
 from kvproof.checks.evidence import STATES
 from kvproof.checks.store_plan import StorePlan, some_keys
 from kvproof.checks.training_plan import TrainingPlan, sites
@@ -9,12 +9,12 @@ from kvproof.model.scenario import Scenario
 
 
 @check("replicas.broadcast", "C1", ("init", "broadcast"))
-def broadcast(stage: Stage, verb: str) -> Scenario:
+def broadcast(context: CheckContext, verb: str) -> Scenario:
     """Every device gets the value that rank 0 gave a key.
 
     Each rank offers a value of its own.
     """
-    plan, shapes = StorePlan(stage), some_keys(stage, (1,), (5, 3), (5, 3))
+    plan, shapes = StorePlan(context), some_keys(context, (1,), (5, 3), (5, 3))
     keys = tuple(shapes)
     if verb == "init":
         plan.init(shapes)
@@ -28,23 +28,23 @@ def broadcast(stage: Stage, verb: str) -> Scenario:
     return plan.scenario()
 
 
-@check("replicas.start", "C1", where(lambda stage: stage.replicas > 1, "dense", "frozen", "buffer"), sites)
-def start(stage: Stage, role: str, site: str) -> Scenario:
+@check("replicas.start", "C1", where(lambda context: context.replicas > 1, "dense", "frozen", "buffer"), sites)
+def start(context: CheckContext, role: str, site: str) -> Scenario:
     """Replicas that were built with different weights start from the first one's.
 
     That holds for frozen parameters and buffers too, which no later step would bring together.
     """
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     parameters = [*plan.parameters(), plan.parameter("extra", (4,), role=role)]
     return plan.scenario("sgd", plan.train(2), parameters=parameters, site=site, distinct_starts=True)
 
 
 @check("replicas.agreement", "C2", ("momentum", "adam"), sites, wants=(STATES,))
-def agreement(stage: Stage, optimizer: str, site: str) -> Scenario:
+def agreement(context: CheckContext, optimizer: str, site: str) -> Scenario:
     """After every step, weights and optimizer state are bit for bit the same on all replicas.
 
     The inputs round, so replicas that add up in different orders come apart. An asynchronous store promises no
     agreement: there each worker must hold the weights as they were after its own push.
     """
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     return plan.scenario(optimizer, plan.train(4, scale=1.1), site=site, also=["state"])

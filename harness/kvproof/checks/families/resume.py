@@ -2,25 +2,25 @@
 
 import math
 
-from kvproof.checks.check import Stage, check
+from kvproof.checks.check import CheckContext, check
 from kvproof.checks.training_plan import TrainingPlan, on_worker, sites, with_any_schedule
 from kvproof.model import training_scenario as ops
 from kvproof.model.scenario import Play, Scenario
 
 
-def _kept(stage: Stage) -> tuple[str, ...]:
-    return ("momentum", "adam", *["tied", "master-weights"] * (stage.replicas <= 2))
+def _kept(context: CheckContext) -> tuple[str, ...]:
+    return ("momentum", "adam", *["tied", "master-weights"] * (context.replicas <= 2))
 
 
 @check("resume.same", "G1", _kept, sites)
-def same(stage: Stage, optimizer: str, site: str) -> Scenario:
+def same(context: CheckContext, optimizer: str, site: str) -> Scenario:
     """A new trainer that loads a checkpoint takes the steps that the old one would have taken.
 
     It is built with other weights, so that all it needs has to come from the checkpoint, frozen parameters and
     buffers included. A `tied` weight stays tied. With `master-weights`, a step too small for float16 lives only in
     the float32 copy.
     """
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     if optimizer == "master-weights":
         legs = (plan.train(1, size=1), ops.Save("a"), ops.Restart("a"), plan.train(1, size=1))
         creeping = plan.creeping_parameters()
@@ -28,30 +28,30 @@ def same(stage: Stage, optimizer: str, site: str) -> Scenario:
     operations = (plan.train(2), ops.Save("a"), ops.Restart("a"), plan.train(2))
     if optimizer == "tied":
         return plan.scenario("momentum", *operations, site=site, parameters=plan.tied_parameters())
-    untrained = [plan.parameter(role, (3,), role=role) for role in ("frozen", "buffer") if stage.offers(role)]
+    untrained = [plan.parameter(role, (3,), role=role) for role in ("frozen", "buffer") if context.offers(role)]
     parameters = [*plan.parameters(), *(untrained if optimizer == "momentum" else ())]
-    return plan.scenario(with_any_schedule(stage, optimizer), *operations, site=site, parameters=parameters)
+    return plan.scenario(with_any_schedule(context, optimizer), *operations, site=site, parameters=parameters)
 
 
 @check("resume.other_devices", "G1", sites)
-def other_devices(stage: Stage, site: str) -> Scenario:
+def other_devices(context: CheckContext, site: str) -> Scenario:
     """A checkpoint resumes on devices with other ids."""
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     return plan.scenario("adam", plan.train(2), ops.Save("a"), ops.Restart("a", shifted=True), plan.train(2), site=site)
 
 
 @check("resume.resized", "G1", sites)
-def resized(stage: Stage, site: str) -> list[Play]:
+def resized(context: CheckContext, site: str) -> list[Play]:
     """A checkpoint resumes on another number of devices, and back again.
 
     The other number is 2, or 3 for a cell that has 2. The global batch stays the same.
     """
-    other = stage.resized(3 if stage.devices == 2 else 2)
-    samples = math.lcm(stage.replicas, other.replicas)
-    legs: list[tuple[Stage, list[ops.TrainingOperation], list[ops.TrainingOperation]]] = [
-        (stage, [], [ops.Save("a")]),
+    other = context.resized(3 if context.devices == 2 else 2)
+    samples = math.lcm(context.replicas, other.replicas)
+    legs: list[tuple[CheckContext, list[ops.TrainingOperation], list[ops.TrainingOperation]]] = [
+        (context, [], [ops.Save("a")]),
         (other, [ops.Restart("a")], [ops.Save("b")]),
-        (stage, [ops.Restart("b")], []),
+        (context, [ops.Restart("b")], []),
     ]
     plays = []
     for number, (where, before, after) in enumerate(legs):
@@ -63,21 +63,21 @@ def resized(stage: Stage, site: str) -> list[Play]:
 
 
 @check("resume.position", "G1 H1", ("mid-epoch", "epoch-end"), ("ordered", "shuffled"))
-def position(stage: Stage, moment: str, order: str) -> Scenario:
+def position(context: CheckContext, moment: str, order: str) -> Scenario:
     """A resumed run is served the batches that the uninterrupted one had left, in the same order.
 
     The checkpoint falls in the second of three epochs, or at its end. An update takes two batches, so a count of
     updates cannot stand in for a count of batches.
     """
-    plan = TrainingPlan(stage)
-    fit = ops.Fit(8 * stage.replicas, 2, epochs=3, accumulation=2, shuffle=order == "shuffled")
+    plan = TrainingPlan(context)
+    fit = ops.Fit(8 * context.replicas, 2, epochs=3, accumulation=2, shuffle=order == "shuffled")
     refit = ops.Refit(fit, after=3 if moment == "mid-epoch" else 4)
-    return plan.scenario("sgd", refit, parameters=[plan.parameter("weight", (2,))], site=on_worker(stage))
+    return plan.scenario("sgd", refit, parameters=[plan.parameter("weight", (2,))], site=on_worker(context))
 
 
 @check("resume.snapshot", "G2", ("before-any-step", "then-more-steps"), sites)
-def snapshot(stage: Stage, variant: str, site: str) -> Scenario:
+def snapshot(context: CheckContext, variant: str, site: str) -> Scenario:
     """Saving does not change the run, and later steps do not change what was saved."""
-    plan = TrainingPlan(stage)
+    plan = TrainingPlan(context)
     before = [] if variant == "before-any-step" else [plan.train(1)]
     return plan.scenario("adam", *before, ops.Save("a"), plan.train(2), ops.Restart("a"), plan.train(2), site=site)

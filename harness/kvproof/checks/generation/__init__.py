@@ -8,23 +8,23 @@ from collections.abc import Callable, Sequence
 
 from hypothesis import strategies as st
 
-from kvproof.checks.check import Stage
+from kvproof.checks.check import CheckContext
 from kvproof.checks.generation.store import store_scenario
 from kvproof.checks.generation.training import epoch_scenario, training_scenario
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.scenario import Play, Scenario
 
 __all__ = ["kinds_of", "plays"]
 
 # The id under which a scenario is reported -> the feature that it needs, and its strategy
-_KINDS: dict[str, tuple[str, Callable[[Stage], st.SearchStrategy[Scenario]]]] = {
+_KINDS: dict[str, tuple[str, Callable[[CheckContext], st.SearchStrategy[Scenario]]]] = {
     "explore.training": ("trainer", training_scenario),
     "explore.store": ("store", store_scenario),
     "explore.epochs": ("fit", epoch_scenario),
 }
 
 
-def kinds_of(offer: Offer) -> list[str]:
+def kinds_of(offer: Capabilities) -> list[str]:
     return [
         kind
         for kind, (feature, _) in _KINDS.items()
@@ -33,7 +33,7 @@ def kinds_of(offer: Offer) -> list[str]:
 
 
 @st.composite
-def plays(draw: st.DrawFn, kind: str, stages: Sequence[Stage]) -> Play:
-    """Draw a scenario of one kind, on one of these stages. The first stage counts as the simplest."""
-    stage = draw(st.sampled_from(stages))
-    return stage.play(draw(_KINDS[kind][1](stage)))
+def plays(draw: st.DrawFn, kind: str, contexts: Sequence[CheckContext]) -> Play:
+    """Draw a scenario of one kind, on one of these contexts. The first context counts as the simplest."""
+    context = draw(st.sampled_from(contexts))
+    return context.play(draw(_KINDS[kind][1](context)))

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from hypothesis import strategies as st
 
-from kvproof.checks.check import Stage
+from kvproof.checks.check import CheckContext
 from kvproof.checks.training_plan import OPTIMIZERS
 from kvproof.model.operations import DType, Shape
 
@@ -24,18 +24,18 @@ def rarely(draw: st.DrawFn, usual: T, others: Sequence[T]) -> T:
     return others[which % len(others)] if unusual and others else usual
 
 
-def uses(draw: st.DrawFn, stage: Stage, feature: str) -> bool:
-    return draw(SOMETIMES) and stage.offers(feature)
+def uses(draw: st.DrawFn, context: CheckContext, feature: str) -> bool:
+    return draw(SOMETIMES) and context.offers(feature)
 
 
 def shape(draw: st.DrawFn) -> Shape:
     return draw(_NEAR_A_BOUNDARY if draw(st.integers(0, 7)) == 7 else _SMALL)
 
 
-def dtype(draw: st.DrawFn, stage: Stage) -> DType:
+def dtype(draw: st.DrawFn, context: CheckContext) -> DType:
     others: tuple[DType, ...] = ("float64", "float16", "bfloat16")
-    return rarely(draw, "float32", [each for each in others if stage.offers(each)])
+    return rarely(draw, "float32", [each for each in others if context.offers(each)])
 
 
-def optimizer_name(draw: st.DrawFn, stage: Stage) -> str:
-    return draw(st.sampled_from([name for name, each in OPTIMIZERS.items() if stage.offers(each.name)]))
+def optimizer_name(draw: st.DrawFn, context: CheckContext) -> str:
+    return draw(st.sampled_from([name for name, each in OPTIMIZERS.items() if context.offers(each.name)]))

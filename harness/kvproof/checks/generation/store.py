@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hypothesis import strategies as st
 
-from kvproof.checks.check import Stage
+from kvproof.checks.check import CheckContext
 from kvproof.checks.generation import choices
 from kvproof.checks.store_plan import StorePlan, keys_of
 from kvproof.checks.training_plan import OPTIMIZERS
@@ -17,15 +17,15 @@ _KEY_ORDER = st.lists(st.integers(0, 3), min_size=1, max_size=4)  # taken modulo
 _LAG_S = 0.02
 
 
-def _manners(stage: Stage, *, sums_plainly: bool) -> list[str]:
+def _manners(context: CheckContext, *, sums_plainly: bool) -> list[str]:
     offered = {
         "push": True,
-        "pushpull": stage.offers("pushpull"),
+        "pushpull": context.offers("pushpull"),
         "in-place": True,
         "overwritten": True,
-        "twice": not stage.offer.asynchronous,
-        "average": stage.offers("average") and sums_plainly,
-        "long-list": stage.offers("long_lists") and sums_plainly,
+        "twice": not context.offer.asynchronous,
+        "average": context.offers("average") and sums_plainly,
+        "long-list": context.offers("long_lists") and sums_plainly,
         "late-rank": True,
     }
     return [manner for manner, is_offered in offered.items() if is_offered]
@@ -40,7 +40,7 @@ def _round(plan: StorePlan, keys: Sequence[ops.Key], manner: str, number: int) -
         plan.everyone(Delay(number % len(plan.ranks), _LAG_S))
     for rank in plan.turns():
         if manner == "long-list":
-            devices = [index % plan.stage.rank_devices for index in range(1 + number % 5)]
+            devices = [index % plan.context.rank_devices for index in range(1 + number % 5)]
             pushed = tuple(tuple(plan.buffer(rank, plan.like(key), device) for device in devices) for key in keys)
             plan.add(rank, ops.Call("push", tuple(keys), pushed))
         else:
@@ -57,13 +57,13 @@ def _round(plan: StorePlan, keys: Sequence[ops.Key], manner: str, number: int) -
             plan.pull(rank, keys)
 
 
-def _dense(draw: st.DrawFn, stage: Stage, kind: str) -> Scenario:
-    dtype, name = choices.dtype(draw, stage), choices.optimizer_name(draw, stage)
-    updates = choices.uses(draw, stage, "set_optimizer") and dtype == "float32"
-    compresses = choices.uses(draw, stage, "compress") and dtype == "float32"
-    plan = StorePlan(stage, dtype=dtype, optimizer=OPTIMIZERS[name] if updates else None)
+def _dense(draw: st.DrawFn, context: CheckContext, kind: str) -> Scenario:
+    dtype, name = choices.dtype(draw, context), choices.optimizer_name(draw, context)
+    updates = choices.uses(draw, context, "set_optimizer") and dtype == "float32"
+    compresses = choices.uses(draw, context, "compress") and dtype == "float32"
+    plan = StorePlan(context, dtype=dtype, optimizer=OPTIMIZERS[name] if updates else None)
     shapes = keys_of(kind, draw(st.lists(st.composite(choices.shape)(), min_size=1, max_size=4)))
-    manners = _manners(stage, sums_plainly=not (compresses or stage.offer.asynchronous))
+    manners = _manners(context, sums_plainly=not (compresses or context.offer.asynchronous))
     rounds = draw(st.lists(st.tuples(_KEY_ORDER, st.sampled_from(manners), choices.REPLICA), min_size=1, max_size=5))
     if compresses:
         plan.everyone(ops.Compress(400.5))  # about a third of the values reach it at once
@@ -78,9 +78,9 @@ def _dense(draw: st.DrawFn, stage: Stage, kind: str) -> Scenario:
     return plan.scenario()
 
 
-def _sparse(draw: st.DrawFn, stage: Stage, kind: str) -> Scenario:
-    lazy = choices.uses(draw, stage, "set_optimizer")
-    plan = StorePlan(stage, optimizer=OPTIMIZERS["momentum"] if lazy else None)
+def _sparse(draw: st.DrawFn, context: CheckContext, kind: str) -> Scenario:
+    lazy = choices.uses(draw, context, "set_optimizer")
+    plan = StorePlan(context, optimizer=OPTIMIZERS["momentum"] if lazy else None)
     (key,) = keys_of(kind, [(1,)])
     plan.init({key: Recipe((7, draw(st.integers(1, 3))), rows=tuple(range(7)))})
     row_sets = st.lists(_ROWS.map(lambda rows: tuple(sorted(set(rows)))), min_size=1, max_size=4)
@@ -98,7 +98,7 @@ def _sparse(draw: st.DrawFn, stage: Stage, kind: str) -> Scenario:
 
 
 @st.composite
-def store_scenario(draw: st.DrawFn, stage: Stage) -> Scenario:
-    kind = draw(st.sampled_from([kind for kind in ("int", "str") if stage.offers(f"{kind}_keys")]))
-    by_rows = choices.uses(draw, stage, "row_sparse_pull") and stage.offers("sparse_array")
-    return (_sparse if by_rows else _dense)(draw, stage, kind)
+def store_scenario(draw: st.DrawFn, context: CheckContext) -> Scenario:
+    kind = draw(st.sampled_from([kind for kind in ("int", "str") if context.offers(f"{kind}_keys")]))
+    by_rows = choices.uses(draw, context, "row_sparse_pull") and context.offers("sparse_array")
+    return (_sparse if by_rows else _dense)(draw, context, kind)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from kvproof.checks.check import Stage
+from kvproof.checks.check import CheckContext
 from kvproof.checks.generation import choices
 from kvproof.checks.training_plan import OPTIMIZERS, TrainingPlan, on_worker, scheduled, sites
 from kvproof.model import training_scenario as ops
@@ -27,22 +27,22 @@ class _Habits:
     events: Sequence[str]
 
 
-def _offered(stage: Stage, features: dict[str, str]) -> list[str]:
-    return [name for name, feature in features.items() if stage.offers(feature) and not stage.offer.asynchronous]
+def _offered(context: CheckContext, features: dict[str, str]) -> list[str]:
+    return [name for name, feature in features.items() if context.offers(feature) and not context.offer.asynchronous]
 
 
-def _optimizer(draw: st.DrawFn, stage: Stage, name: str) -> Optimizer:
-    form = choices.rarely(draw, "", _offered(stage, {"factor": "factor_schedule", "linear": "linear_schedule"}))
+def _optimizer(draw: st.DrawFn, context: CheckContext, name: str) -> Optimizer:
+    form = choices.rarely(draw, "", _offered(context, {"factor": "factor_schedule", "linear": "linear_schedule"}))
     optimizer = scheduled(name, form) if form else OPTIMIZERS[name]
-    if choices.uses(draw, stage, "clip_gradient") and name in _MOMENTUM_RULES:
+    if choices.uses(draw, context, "clip_gradient") and name in _MOMENTUM_RULES:
         return replace(optimizer, options=optimizer.options | {"clip_gradient": 14.0})
     return optimizer
 
 
 def _parameters(draw: st.DrawFn, plan: TrainingPlan, *, lazy: bool) -> list[ops.Parameter]:
     """The first is an ordinary one."""
-    stage = plan.stage
-    kinds = ["dense", "dense", *filter(stage.offers, ("frozen", "buffer", "tied", "multipliers", *["sparse"] * lazy))]
+    context = plan.context
+    kinds = ["dense", "dense", *filter(context.offers, ("frozen", "buffer", "tied", "multipliers", *["sparse"] * lazy))]
     first = plan.parameter("p0", choices.shape(draw))
     found = [first]
     for kind, shape in draw(st.lists(st.tuples(st.sampled_from(kinds), st.composite(choices.shape)()), max_size=3)):
@@ -93,32 +93,32 @@ def _operations(
 
 
 @st.composite
-def training_scenario(draw: st.DrawFn, stage: Stage) -> Scenario:
-    plan, in_step = TrainingPlan(stage), not stage.offer.asynchronous
-    name, dtype = choices.optimizer_name(draw, stage), choices.dtype(draw, stage)
+def training_scenario(draw: st.DrawFn, context: CheckContext) -> Scenario:
+    plan, in_step = TrainingPlan(context), not context.offer.asynchronous
+    name, dtype = choices.optimizer_name(draw, context), choices.dtype(draw, context)
     # An epsilon is lost in 16 bits, and float64 shows the guards that systems add to the adaptive rules unasked.
     name = name if dtype == "float32" or name in _MOMENTUM_RULES else "sgd"
-    has_master = choices.uses(draw, stage, "multi_precision") and dtype == "float16"
-    optimizer = _optimizer(draw, stage, name)
+    has_master = choices.uses(draw, context, "multi_precision") and dtype == "float16"
+    optimizer = _optimizer(draw, context, name)
     parameters = _parameters(draw, plan, lazy=name in ("sgd", "momentum") and dtype == "float32")
     has_table = any(each.role == "sparse" for each in parameters)
-    site = sites(stage)[draw(st.integers(0, 1)) % len(sites(stage))]
+    site = sites(context)[draw(st.integers(0, 1)) % len(sites(context))]
     site = "" if has_table else site  # where a row-sparse gradient can be applied is for the target to say
     idle = next((each.name for each in parameters[1:] if each.role == "dense" and not each.tied_to), "")
-    clips = choices.uses(draw, stage, "clip_norm") and in_step
-    skips = choices.uses(draw, stage, "skip_nonfinite") and in_step
+    clips = choices.uses(draw, context, "clip_norm") and in_step
+    skips = choices.uses(draw, context, "skip_nonfinite") and in_step
     # A loss scaler, which skips and tunings may bring, can refuse float16 gradients that have no wider copy.
     may_scale = has_master or dtype != "float16"
     skips = skips and may_scale
-    by_sample = stage.offer.conventions.weighting == "sample"
+    by_sample = context.offer.conventions.weighting == "sample"
     oddities = {"uneven": "uneven_batches"} | ({"empty": "empty_batches"} if by_sample else {})
     oddities |= {"unused": "unused", "unused-everywhere": "unused"} if idle else {}
     events = {"assign": "set_weights", "save": "save", "resume": "load"}
     habits = _Habits(
-        passes=choices.rarely(draw, 1, (2, 3) if stage.offers("accumulation") else ()),
+        passes=choices.rarely(draw, 1, (2, 3) if context.offers("accumulation") else ()),
         size=draw(st.integers(1, 3)),
-        oddities=_offered(stage, oddities) + ["poisoned"] * skips,
-        events=_offered(stage, events | ({} if optimizer.schedule else {"rate": "set_learning_rate"})),
+        oddities=_offered(context, oddities) + ["poisoned"] * skips,
+        events=_offered(context, events | ({} if optimizer.schedule else {"rate": "set_learning_rate"})),
     )
     elements = sum(math.prod(each.start.shape) for each in parameters)
     return plan.scenario(
@@ -131,23 +131,23 @@ def training_scenario(draw: st.DrawFn, stage: Stage) -> Scenario:
         multi_precision=has_master,
         clip_norm=float(round(4 * math.sqrt(elements))) if clips else None,
         skip_nonfinite=skips,
-        tuning=choices.rarely(draw, "", stage.offer.tunings if may_scale else ()),
-        distinct_starts=choices.uses(draw, stage, "common_start"),
+        tuning=choices.rarely(draw, "", context.offer.tunings if may_scale else ()),
+        distinct_starts=choices.uses(draw, context, "common_start"),
     )
 
 
 @st.composite
-def epoch_scenario(draw: st.DrawFn, stage: Stage) -> Scenario:
+def epoch_scenario(draw: st.DrawFn, context: CheckContext) -> Scenario:
     """A run through the target's own sampler and loop, over a data set of any length."""
-    plan, size, steps = TrainingPlan(stage), draw(st.integers(1, 3)), draw(st.integers(1, 5))
+    plan, size, steps = TrainingPlan(context), draw(st.integers(1, 3)), draw(st.integers(1, 5))
     fit = ops.Fit(
-        samples=steps * size * stage.replicas + draw(choices.REPLICA) % (size * stage.replicas),
+        samples=steps * size * context.replicas + draw(choices.REPLICA) % (size * context.replicas),
         batch_size=size,
         epochs=draw(st.integers(1, 2)),
-        accumulation=choices.rarely(draw, 1, (2, 3) if stage.offers("accumulation") else ()),
+        accumulation=choices.rarely(draw, 1, (2, 3) if context.offers("accumulation") else ()),
         shuffle=draw(choices.SOMETIMES),
         drop_last=draw(choices.SOMETIMES),
         judged="updates",
     )
-    then = [ops.Evaluate(fit.samples, size)] * choices.uses(draw, stage, "evaluate")
-    return plan.scenario("sgd", fit, *then, parameters=[plan.parameter("weight", (2,))], site=on_worker(stage))
+    then = [ops.Evaluate(fit.samples, size)] * choices.uses(draw, context, "evaluate")
+    return plan.scenario("sgd", fit, *then, parameters=[plan.parameter("weight", (2,))], site=on_worker(context))

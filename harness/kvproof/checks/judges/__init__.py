@@ -13,7 +13,7 @@ from kvproof.checks.judges import lifecycle, stock, store, training
 from kvproof.checks.judges.finding import CutShort, Finding, evidence
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Place
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.passing import Pass
 from kvproof.model.scenario import LifecycleScenario, Play, Scenario, SettingScenario, StockScenario
 from kvproof.model.store_scenario import Call, StoreScenario
@@ -22,7 +22,7 @@ from kvproof.model.training_scenario import TrainingScenario
 __all__ = ["Finding", "judge"]
 
 
-def _judge_setting(play: Play, history: History, offer: Offer) -> Finding | Pass:
+def _judge_setting(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
     assert isinstance(play.scenario, SettingScenario)
     values = 0
     for rank in range(offer.layout(play.devices, play.workers)[0]):
@@ -66,7 +66,7 @@ def _mishap(play: Play, history: History) -> Finding:
     return Finding(mishap.cause, f"in {activity}: {what}", f"rank {mishap.rank}, {activity}")
 
 
-def _compare(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | Pass:
+def _compare(plays: Sequence[Play], histories: Sequence[History], offer: Capabilities) -> Finding | Pass:
     kind = type(plays[0].scenario)
     if any(type(play.scenario) is not kind for play in plays):
         raise CannotTell("the plays of one cell must be of one kind")
@@ -81,7 +81,7 @@ def _compare(plays: Sequence[Play], histories: Sequence[History], offer: Offer) 
     return combined(passes)
 
 
-def judge(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | Pass:
+def judge(plays: Sequence[Play], histories: Sequence[History], offer: Capabilities) -> Finding | Pass:
     """Judge a cell. Its plays stop at the first mishap; a wrong value that came before that is the better finding."""
     if len(histories) < len(plays) and not (histories and histories[-1].mishaps):
         raise CannotTell("a scenario was not played")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from kvproof.model.errors import Inconclusive
-from kvproof.oracle.ball import Ball, Floats
-from kvproof.oracle.due import Due
+from kvproof.oracle.error_bounds import Ball, Floats
+from kvproof.oracle.expected import Due
 
 _POWER = 4  # the bound must be this many times smaller than the effect of one replica
 _SHOWN = 4

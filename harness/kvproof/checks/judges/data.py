@@ -6,7 +6,7 @@ from itertools import pairwise, zip_longest
 from kvproof.checks.judges.finding import Finding, evidence
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Place
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.training_scenario import Batch, Fit, Pass, Refit, Window
 
 Epoch = list[list[list[int]]]  # by replica, then batch
@@ -30,7 +30,7 @@ def windows(epoch: Epoch, accumulation: int) -> list[Window]:
     return [tuple(passes[first : first + accumulation]) for first in range(0, len(passes), accumulation)]
 
 
-def _padding(fit: Fit, replicas: int, offer: Offer) -> int:
+def _padding(fit: Fit, replicas: int, offer: Capabilities) -> int:
     """Return how many repeats are added. They even the replicas out, so a lone replica has none."""
     if replicas == 1 or (fit.drop_last and offer.conventions.drop_last == "unpadded"):
         return 0
@@ -38,13 +38,13 @@ def _padding(fit: Fit, replicas: int, offer: Offer) -> int:
     return -fit.samples % multiple
 
 
-def due_samples(fit: Fit, replicas: int, offer: Offer) -> int:
+def due_samples(fit: Fit, replicas: int, offer: Capabilities) -> int:
     """Return how many samples an epoch serves, padding included."""
     step = replicas * fit.batch_size if fit.drop_last else 1
     return (fit.samples + _padding(fit, replicas, offer)) // step * step
 
 
-def due_updates(fit: Fit, replicas: int, offer: Offer) -> int:
+def due_updates(fit: Fit, replicas: int, offer: Capabilities) -> int:
     return fit.epochs * -(-due_samples(fit, replicas, offer) // (replicas * fit.batch_size * fit.accumulation))
 
 
@@ -52,7 +52,7 @@ def _listed(samples: list[int]) -> str:
     return ", ".join(map(str, samples[:12])) + (", ..." if len(samples) > 12 else "")
 
 
-def judge_coverage(epochs: list[Epoch], fit: Fit, offer: Offer) -> Finding | None:
+def judge_coverage(epochs: list[Epoch], fit: Fit, offer: Capabilities) -> Finding | None:
     due = due_samples(fit, len(epochs[0]), offer)
     distinct = due - _padding(fit, len(epochs[0]), offer)  # at least: repeats may be dropped
     for number, epoch in enumerate(epochs, 1):

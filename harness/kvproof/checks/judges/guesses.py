@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from kvproof.checks.judges.compare import by_size
 from kvproof.model import training_scenario as ops
 from kvproof.model.operations import Delay
-from kvproof.oracle.training import Twist
+from kvproof.oracle.training import Mutation
 
 Edit = Callable[[ops.TrainingScenario], ops.TrainingScenario]
 
@@ -25,7 +25,7 @@ _OPTIONS = {"clip_gradient": "clip_gradient", "wd": "the weight decay", "momentu
 @dataclass(frozen=True)
 class Guess:
     text: str
-    twist: Twist = field(default_factory=Twist)
+    mutation: Mutation = field(default_factory=Mutation)
     edit: Edit = lambda scenario: scenario
     conventions: dict[str, str] = field(default_factory=dict)
 
@@ -75,56 +75,56 @@ def _ignored(scenario: ops.TrainingScenario) -> Iterator[Guess]:
 def _counting(scene: Scene) -> Iterator[Guess]:
     def shared(size: int, names: str, ahead: int) -> Guess:
         """Replicas that share a counter each see it at another point between two steps."""
-        twist = Twist(count_stride=size, count_shift=ahead + 1 - size, schedule_stride=size, schedule_shift=ahead)
-        return Guess(f"each step counts as {size}, {names}", twist)
+        mutation = Mutation(count_stride=size, count_shift=ahead + 1 - size, schedule_stride=size, schedule_shift=ahead)
+        return Guess(f"each step counts as {size}, {names}", mutation)
 
     sizes = by_size(scene.sizes).items()
     yield from (shared(size, names, scene.replica % size) for size, names in sizes if scene.replica % size)
     if scene.scenario.optimizer.schedule:
-        yield Guess("one step behind the schedule", Twist(schedule_shift=-1))
-        yield Guess("one step ahead of the schedule", Twist(schedule_shift=1))
-        yield Guess("the schedule stands still", Twist(schedule_stride=0))
+        yield Guess("one step behind the schedule", Mutation(schedule_shift=-1))
+        yield Guess("one step ahead of the schedule", Mutation(schedule_shift=1))
+        yield Guess("the schedule stands still", Mutation(schedule_stride=0))
         for size, names in sizes:
-            yield Guess(f"the schedule advances by {size} at each step, {names}", Twist(schedule_stride=size))
+            yield Guess(f"the schedule advances by {size} at each step, {names}", Mutation(schedule_stride=size))
     yield from (shared(size, names, ahead) for size, names in sizes for ahead in (0, size - 1))
-    yield Guess("the update count is one too high", Twist(count_shift=1))
+    yield Guess("the update count is one too high", Mutation(count_shift=1))
 
 
 def _scales(scene: Scene) -> Iterator[Guess]:
     if scene.growth != 1:
-        yield Guess("it was divided by the last step's batch size", Twist(factor=scene.growth, since=scene.step))
+        yield Guess("it was divided by the last step's batch size", Mutation(factor=scene.growth, since=scene.step))
     for size, names in ({2: ""} | by_size(scene.sizes)).items():
         named = names and f", {names}"
-        yield Guess(f"the gradient is {size} x due{named}", Twist(factor=size, since=scene.step))
-        yield Guess(f"the gradient is 1/{size} of due{named}", Twist(factor=1 / size, since=scene.step))
+        yield Guess(f"the gradient is {size} x due{named}", Mutation(factor=size, since=scene.step))
+        yield Guess(f"the gradient is 1/{size} of due{named}", Mutation(factor=1 / size, since=scene.step))
 
 
 def _contributions(scene: Scene) -> Iterator[Guess]:
     replicas, since = scene.ranks * scene.devices, scene.step
     for weight in (1, replicas) if replicas > 1 else ():
         shares = tuple(weight * (each == scene.replica) for each in range(replicas))
-        yield Guess("the gradient was not reduced: this replica used only its own", Twist(shares, since=since))
+        yield Guess("the gradient was not reduced: this replica used only its own", Mutation(shares, since=since))
     groups = {f"rank {rank}": range(rank * scene.devices, (rank + 1) * scene.devices) for rank in range(scene.ranks)}
     groups |= {f"replica {each}": range(each, each + 1) for each in range(replicas) if scene.devices > 1}
     for weight, text in ((0, "is missing"), (2, "was counted twice")):
         for name, group in groups.items():
             if len(group) < replicas:
                 shares = tuple(weight if each in group else 1 for each in range(replicas))
-                yield Guess(f"{name}'s contribution {text}", Twist(shares, since=since))
+                yield Guess(f"{name}'s contribution {text}", Mutation(shares, since=since))
         for odd in range(scene.passes if scene.passes > 1 else 0):
             passes = tuple(weight if each == odd else 1 for each in range(scene.passes))
-            yield Guess(f"pass {odd + 1} of {scene.passes} {text}", Twist(passes=passes, since=since))
+            yield Guess(f"pass {odd + 1} of {scene.passes} {text}", Mutation(passes=passes, since=since))
     if scene.passes > 2:
         last = (*[0] * (scene.passes - 1), 1)
-        yield Guess("only the last pass of the window counts", Twist(passes=last, since=since))
+        yield Guess("only the last pass of the window counts", Mutation(passes=last, since=since))
 
 
 def guesses(scene: Scene) -> Iterator[Guess]:
     scenario = scene.scenario
     yield from (guess for guess in _ignored(scenario) if guess.edit(scenario) != scenario)
     if any(isinstance(each, ops.Restart | ops.SetWeights) for each in scenario.operations):
-        yield Guess("the update count started again", Twist(forgets="count"))
-        yield Guess("the optimizer state was lost", Twist(forgets="state"))
+        yield Guess("the update count started again", Mutation(forgets="count"))
+        yield Guess("the optimizer state was lost", Mutation(forgets="state"))
     for name, value, text in _CONVENTIONS:
         yield Guess(text, conventions={name: value})
     yield from _counting(scene)

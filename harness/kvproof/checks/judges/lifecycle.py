@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from kvproof.checks.evidence import RESOURCES, SUMS, combined
 from kvproof.checks.judges.finding import Finding, evidence
 from kvproof.model.history import History, Place
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.passing import Pass
 from kvproof.model.scenario import LifecycleScenario, Play
 
@@ -20,7 +20,12 @@ def _built_again(held: Mapping[str, int], limit: Mapping[str, int], where: str, 
 
 
 def _judge_rank(
-    calls: Sequence[str], history: History, rank: int, ranks: int, offer: Offer, alone: Mapping[str, Mapping[str, int]]
+    calls: Sequence[str],
+    history: History,
+    rank: int,
+    ranks: int,
+    offer: Capabilities,
+    alone: Mapping[str, Mapping[str, int]],
 ) -> Finding | Pass:
     compared = {SUMS: 0, RESOURCES: 0}
     unbuilt = {"communicators": history.observations.get(Place(-1, 0, rank, "communicators before"), 0)}
@@ -52,7 +57,7 @@ def _judge_rank(
     return Pass(compared)
 
 
-def judge(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | Pass:
+def judge(plays: Sequence[Play], histories: Sequence[History], offer: Capabilities) -> Finding | Pass:
     played = [
         (play.scenario.calls, history)
         for play, history in zip(plays, histories, strict=False)

@@ -14,7 +14,7 @@ from kvproof.checks.judges.compare import factor, require_power, show, world_siz
 from kvproof.checks.judges.finding import Finding, evidence
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Place
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.passing import Pass
 from kvproof.model.scenario import Play, StockScenario
 
@@ -35,7 +35,7 @@ def _flat(outcome: Mapping[str, Any], quantity: str, plain: Mapping[str, Any]) -
     return np.concatenate([np.ravel(gradients[name]).astype(np.float64) for name in plain["gradients"]])
 
 
-def judge(play: Play, history: History, offer: Offer) -> Finding | Pass:
+def judge(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
     scenario = play.scenario
     assert isinstance(scenario, StockScenario)
     ranks, devices = offer.layout(play.devices, play.workers)

@@ -12,7 +12,7 @@ from kvproof.checks.evidence import BARRIERS, PULLED, REFUSALS, UNCHANGED, UPDAT
 from kvproof.checks.judges.compare import mismatch, read_pattern, require_power, world_sizes
 from kvproof.checks.judges.finding import CutShort, Finding, evidence, must_be_refused
 from kvproof.model.history import History, Place
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.passing import Pass
 from kvproof.model.record import Series
 from kvproof.model.scenario import Play
@@ -112,7 +112,7 @@ def _evidence(scenario: StoreScenario, due: StoreDue) -> Pass:
     return Pass(dict(compared))
 
 
-def judge(play: Play, history: History, offer: Offer) -> Finding | Pass:
+def judge(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
     scenario = play.scenario
     assert isinstance(scenario, StoreScenario)
     due = interpret(scenario, offer)

@@ -11,11 +11,11 @@ from kvproof.checks.judges.finding import CutShort, evidence
 from kvproof.model import training_scenario as ops
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Place
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.record import Series
 from kvproof.model.scenario import Play
-from kvproof.oracle.ball import Ball
-from kvproof.oracle.training import Checkpoints, Model, Twist, Update
+from kvproof.oracle.error_bounds import Ball
+from kvproof.oracle.training import Checkpoints, Model, Mutation, Update
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,15 @@ def _steps(model: Model, operation: ops.TrainingOperation, windows: Sequence[ops
             model.change(operation)
 
 
-def moments(plays: Sequence[Play], histories: Sequence[History], offer: Offer, twist: Twist) -> Iterator[Moment]:
+def moments(
+    plays: Sequence[Play], histories: Sequence[History], offer: Capabilities, mutation: Mutation
+) -> Iterator[Moment]:
     checkpoints: Checkpoints = {}
     for number, (play, history) in enumerate(zip(plays, histories, strict=False)):
         scenario = play.scenario
         assert isinstance(scenario, ops.TrainingScenario)
         ranks, devices = offer.layout(play.devices, play.workers)
-        model = Model(scenario, offer, ranks, devices, checkpoints, twist)
+        model = Model(scenario, offer, ranks, devices, checkpoints, mutation)
         for index, operation in enumerate(() if scenario.refused else scenario.operations):
             metric, windows = None, []
             if isinstance(operation, ops.Evaluate):

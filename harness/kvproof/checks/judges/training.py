@@ -9,18 +9,18 @@ import numpy as np
 from kvproof.checks import evidence as kinds
 from kvproof.checks.judges import data, movement
 from kvproof.checks.judges.compare import factor, lost_precision, mismatch, require_power, show, world_sizes
-from kvproof.checks.judges.diagnosis import Suspect
+from kvproof.checks.judges.explain import WrongArray
 from kvproof.checks.judges.finding import Finding, evidence, must_be_refused
 from kvproof.checks.judges.timeline import Moment, Point, moments, series_through
 from kvproof.model import training_scenario as ops
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Place
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.operations import Die
 from kvproof.model.passing import Pass
 from kvproof.model.scenario import Play
-from kvproof.oracle.ball import Ball
-from kvproof.oracle.training import Twist
+from kvproof.oracle.error_bounds import Ball
+from kvproof.oracle.training import Mutation
 
 _Findings = Iterator[Finding | None]
 _REPORTED = {"learning_rate": "learning rate", "norm": "gradient norm", "loss": "loss"}
@@ -60,7 +60,7 @@ def _shared_states(moment: Moment) -> int:
 
 
 class _Judge:
-    def __init__(self, plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> None:
+    def __init__(self, plays: Sequence[Play], histories: Sequence[History], offer: Capabilities) -> None:
         self._plays, self._histories, self._offer = plays, histories, offer
         self._bounds: list[tuple[float, float, str]] = []
         self.compared: Counter[str] = Counter()
@@ -102,7 +102,7 @@ class _Judge:
         def point(other: Moment) -> Point:
             return other.updates[-1].number, other.seen("counts", rank)[device].get(name), other.updates[-1].count
 
-        walk = moments(self._plays, self._histories, self._offer, Twist())
+        walk = moments(self._plays, self._histories, self._offer, Mutation())
         series = series_through(moment, walk, "counts", f"counter {name!r} on replica {replica}", point)
         message = f"{where} stands at {count} updates, and {update.count} are due"
         pattern = factor(count, update.count, self._sizes(moment))
@@ -124,13 +124,13 @@ class _Judge:
                 if quantity == "weights" and movement.must_move(update, name):
                     self.compared[kinds.WEIGHT_CHANGES] += holders
                 if wrong := mismatch(arrays[name], due):
-                    suspect = Suspect(self._plays, self._histories, self._offer, moment, quantity, replica, name)
+                    culprit = WrongArray(self._plays, self._histories, self._offer, moment, quantity, replica, name)
                     cause = "wrong-update" if quantity == "weights" else "wrong-gradient"
                     cause = "replicas-differ" if drift else cause if np.isfinite(arrays[name]).all() else "non-finite"
                     where = f"step {update.number}, {quantity} of {name!r}, replica {replica}"
                     message = f"{where}: {wrong.extent}" + (", and the replicas disagree" if drift else "")
-                    series = suspect.series(wrong.element)
-                    yield Finding(cause, message, where, wrong.seen, wrong.due, suspect.pattern(), series)
+                    series = culprit.series(wrong.element)
+                    yield Finding(cause, message, where, wrong.seen, wrong.due, culprit.pattern(), series)
         yield drift
 
     def _reported(self, moment: Moment, quantity: str, what: str, due: Ball, where: str) -> _Findings:
@@ -227,12 +227,12 @@ class _Judge:
             assert isinstance(play.scenario, ops.TrainingScenario)
             if why := play.scenario.refused:
                 yield from self._refused(history, -1, range(self._offer.layout(play.devices, play.workers)[0]), why)
-        for moment in moments(self._plays, self._histories, self._offer, Twist()):
+        for moment in moments(self._plays, self._histories, self._offer, Mutation()):
             yield from self._step(moment) if moment.updates else self._operation(moment)
         for bound in () if self._histories[-1].mishaps else self._bounds:
             require_power(*bound)
 
 
-def judge(plays: Sequence[Play], histories: Sequence[History], offer: Offer) -> Finding | Pass:
+def judge(plays: Sequence[Play], histories: Sequence[History], offer: Capabilities) -> Finding | Pass:
     cell = _Judge(plays, histories, offer)
     return next(filter(None, cell.findings()), None) or Pass(dict(cell.compared))

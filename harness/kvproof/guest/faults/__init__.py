@@ -12,7 +12,7 @@ from kvproof.guest.faults import (
     counting,
     data,
     equivalence,
-    founding,
+    original_bugs,
     protocol,
     saving,
 )
@@ -20,7 +20,7 @@ from kvproof.guest.faults.fault import FIRED_VARIABLE, Fault
 
 __all__ = ["FIRED_VARIABLE", "Fault", "catalogue", "plant"]
 
-_MODULES = (founding, aggregation, equivalence, accumulation, counting, protocol, configuration, saving, data)
+_MODULES = (original_bugs, aggregation, equivalence, accumulation, counting, protocol, configuration, saving, data)
 
 
 def catalogue() -> dict[str, Fault]:

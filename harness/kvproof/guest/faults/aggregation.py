@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvproof.guest.faults.fault import TRAINER, around, fault, fired
-from kvproof.guest.faults.meddling import gradients, memory, on_host, overwrite, replica_count, rescaled
+from kvproof.guest.faults.patch_tools import gradients, memory, on_host, overwrite, replica_count, rescaled
 
 _MERGE = "kvref.local:LocalStore._merge"
 

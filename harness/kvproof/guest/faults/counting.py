@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvproof.guest.faults.fault import LOOP, TRAINER, around, fault, fired
-from kvproof.guest.faults.meddling import gradients, holds, replica_count
+from kvproof.guest.faults.patch_tools import gradients, holds, replica_count
 
 
 @fault("D1", "horovod/horovod/pull/3631")

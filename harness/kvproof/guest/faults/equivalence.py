@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kvproof.guest.faults.fault import LOOP, TRAINER, around, fault, fired
-from kvproof.guest.faults.meddling import Weighted, gradients, holds, on_host, overwrite, replica_count
+from kvproof.guest.faults.patch_tools import Weighted, gradients, holds, on_host, overwrite, replica_count
 
 _ALLREDUCE = "kvref.trainer.sites:OnDevices.allreduce"
 

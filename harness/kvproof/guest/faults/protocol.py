@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kvproof.guest.faults.fault import LOOP, around, fault, fired
-from kvproof.guest.faults.meddling import memory
+from kvproof.guest.faults.patch_tools import memory
 
 
 @fault("E1", "PaddlePaddle/Paddle/issues/7964", on="dist_sync")

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 
-from kvproof.archive.circumstances import script_arguments
+from kvproof.archive.run_context import script_arguments
 from kvproof.archive.triage import Triage
 from kvproof.model.record import Result, RunRecord
 from kvproof.report import passes, summary

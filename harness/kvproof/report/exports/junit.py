@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from kvproof.archive.circumstances import script_arguments
+from kvproof.archive.run_context import script_arguments
 from kvproof.model.device_mode import modes_among
 from kvproof.model.record import Result, RunRecord
 from kvproof.report import passes, summary

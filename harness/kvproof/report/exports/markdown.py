@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kvproof.archive.triage import Triage
 from kvproof.model.record import RunRecord
-from kvproof.report import news, passes, summary
+from kvproof.report import passes, summary, triage_text
 from kvproof.report.exports.junit import describe
 from kvproof.report.text import counted, one_line
 
@@ -40,13 +40,13 @@ def _triage(triage: Triage) -> Iterator[str]:
     if triage.previous is None:
         yield "There is no earlier run of this name to compare with."
         return
-    yield f"### Since the previous run: {news.gist(triage)}"
-    yield f"That was {_code(news.stamp(triage.previous))}."
+    yield f"### Since the previous run: {triage_text.gist(triage)}"
+    yield f"That was {_code(triage_text.stamp(triage.previous))}."
     yield _list(
         [
             f"**{item.kind}**, {counted(len(item.results), 'cell')}: "
             + " ".join(_code(part) for part in (item.cause, item.reach, item.story) if part)
-            for item in news.items(triage)
+            for item in triage_text.items(triage)
         ]
     )
     if triage.changes:
@@ -79,7 +79,7 @@ def _paragraphs(record: RunRecord, triage: Triage | None) -> Iterator[str]:
     top = summary.headline(record, triage)
     name = f" {_code(record.run.name)}" if record.run.name else ""
     yield f"## {_MARKS[top.verdict]} kvproof{name}: {top.verdict.upper()}, {top.sentence}"
-    yield f"{top.tally}. Started {_code(news.stamp(record.run))}."
+    yield f"{top.tally}. Started {_code(triage_text.stamp(record.run))}."
     missed = [f"Not caught: {fault.name}" for fault in record.faults if not (fault.fired and fault.caught_by)]
     yield _list([_code(caveat) for caveat in missed + summary.caveats(record)])
     if triage:

@@ -1,11 +1,11 @@
 import pytest
 from packaging.version import Version
 
-from kvproof.matrix.bisection import find_change, pinned, releases_between
-from kvproof.matrix.targets import Recipe
+from kvproof.config.targets import TargetSpec
 from kvproof.model.cell import Target
 from kvproof.model.errors import CannotTell
 from kvproof.model.record import Result
+from kvproof.tools.bisection import find_change, pinned, releases_between
 
 STATES = {".": ("pass", None), "F": ("fail", "update-count"), "C": ("fail", "crash"), "?": ("error", "environment")}
 
@@ -61,8 +61,8 @@ def test_releases_are_ordered_as_versions():
 
 def test_the_release_replaces_the_targets_own_pin_and_keeps_the_rest():
     target = Target(name="t", driver="torch", python="")
-    recipe = Recipe(target=target, requirements=("My_Lib[fast]>=1", "numpy<2"), base_requirements=("torch",))
-    changed = pinned(recipe, "my-lib", "1.5")
+    spec = TargetSpec(target=target, requirements=("My_Lib[fast]>=1", "numpy<2"), base_requirements=("torch",))
+    changed = pinned(spec, "my-lib", "1.5")
     assert (changed.requirements, changed.base_requirements) == (("my-lib[fast]==1.5", "numpy<2"), ("torch",))
 
 

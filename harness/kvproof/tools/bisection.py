@@ -9,9 +9,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from kvproof.config import values
+from kvproof.config.targets import TargetSpec
 from kvproof.execution import environments, processes
-from kvproof.matrix import values
-from kvproof.matrix.targets import Recipe
 from kvproof.model.errors import CannotTell, UsageError
 from kvproof.model.record import Result
 
@@ -52,7 +52,7 @@ def releases_between(oldest: Version, newest: Version, candidates: Sequence[Vers
     return [str(release) for release in sorted({oldest, newest, *candidates}) if oldest <= release <= newest]
 
 
-def pinned(recipe: Recipe, package: str, release: str) -> Recipe:
+def pinned(spec: TargetSpec, package: str, release: str) -> TargetSpec:
     """Return the target with this release in place of whichever it had."""
     extras = ""
 
@@ -70,9 +70,9 @@ def pinned(recipe: Recipe, package: str, release: str) -> Recipe:
                 extras = f"[{','.join(sorted(parsed.extras))}]"
         return tuple(kept)
 
-    base, rest = others(recipe.base_requirements), others(recipe.requirements)
+    base, rest = others(spec.base_requirements), others(spec.requirements)
     requirements = (f"{package}{extras}=={release}", *rest)
-    return replace(recipe, target=replace(recipe.target, python=""), requirements=requirements, base_requirements=base)
+    return replace(spec, target=replace(spec.target, python=""), requirements=requirements, base_requirements=base)
 
 
 def _fails(result: Result | None) -> bool:

@@ -5,15 +5,15 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from kvproof.checks.catalogue import CHECKS, INVARIANTS, cells_of
-from kvproof.checks.check import Stage
+from kvproof.checks.check import CheckContext
+from kvproof.checks.registry import CHECKS, INVARIANTS, cells_of
 from kvproof.cli import main
 from kvproof.guest import Unobservable, features
 from kvproof.model.cell import WorldKey
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.scenario import Play
 
-EVERYTHING = Offer(
+EVERYTHING = Capabilities(
     features=frozenset([*features.ASSUMED, *features.DECLARED, *features.PARTS, *features.STORE_METHODS]),
     tunings=("fast",),
     entry_points=("a", "b"),
@@ -42,7 +42,7 @@ def test_cells_have_ids_of_their_own_and_scenarios_that_can_be_stored(devices, w
     assert len({cell.id for cell in cells}) == len(cells) > 100
     for cell in cells:
         try:
-            plays = CHECKS[cell.check].plays(Stage(EVERYTHING, devices, workers, seed=5), cell.choices)
+            plays = CHECKS[cell.check].plays(CheckContext(EVERYTHING, devices, workers, seed=5), cell.choices)
         except Unobservable:
             continue
         assert msgspec.json.decode(msgspec.json.encode(plays), type=list[Play]) == plays, cell.id
@@ -51,8 +51,8 @@ def test_cells_have_ids_of_their_own_and_scenarios_that_can_be_stored(devices, w
 @pytest.mark.parametrize("check", ["aggregation.sum", "equivalence.step", "equivalence.stock"])
 def test_the_seed_and_nothing_else_changes_a_scenario(check):
     def built(seed):
-        stage = Stage(EVERYTHING, 2, 1, seed)
-        return CHECKS[check].plays(stage, CHECKS[check].variants(stage)[0])
+        context = CheckContext(EVERYTHING, 2, 1, seed)
+        return CHECKS[check].plays(context, CHECKS[check].variants(context)[0])
 
     assert built(1) == built(1) != built(2)
 

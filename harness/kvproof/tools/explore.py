@@ -10,19 +10,19 @@ import hypothesis
 from hypothesis.configuration import set_hypothesis_home_dir
 from msgspec.structs import replace
 
-from kvproof.checks.check import Stage
+from kvproof.checks.check import CheckContext
 from kvproof.checks.generation import kinds_of, plays
+from kvproof.config.known import apply_known
 from kvproof.execution.scratch import scratch_folder
 from kvproof.guest.recipes import mix
-from kvproof.matrix.known import apply_known
 from kvproof.matrix.runner import Runner
-from kvproof.matrix.solo import Solo
 from kvproof.model.cell import Cell, WorldKey
 from kvproof.model.errors import UsageError
 from kvproof.model.passing import Pass, conclude
 from kvproof.model.record import Result
 from kvproof.model.scenario import Play, ScenarioFile, scenario_file_of
 from kvproof.model.storage import to_json
+from kvproof.tools.single_target import SingleTarget
 
 _SIZES = {"devices": (1, 2, 3, 4), "workers": (2,)}  # where neither the flags nor the config say
 _BATCH = 25  # scenarios of one kind on one kvstore, before the next has its turn
@@ -61,36 +61,38 @@ class _OutOfTime(BaseException):
     """Passes through Hypothesis, which takes any `Exception` for a failure."""
 
 
-def _stages(solo: Solo) -> dict[str, list[Stage]]:
-    """Return the stages of each chosen kvstore, the smallest first."""
-    (recipe,) = solo.config.targets
-    axes, offers = solo.request.axes.over(recipe.axes).over(solo.config.axes), solo.prepared.description.kvstores
-    named = [solo.kvstore_named(name, "--kvstore") for name in axes.kvstores]
+def _contexts(single: SingleTarget) -> dict[str, list[CheckContext]]:
+    """Return the contexts of each chosen kvstore, the smallest first."""
+    (recipe,) = single.config.targets
+    axes, offers = single.request.axes.over(recipe.axes).over(single.config.axes), single.prepared.description.kvstores
+    named = [single.kvstore_named(name, "--kvstore") for name in axes.kvstores]
     found = {}
     for kvstore in named or [name for name, offer in offers.items() if not offer.unavailable]:
         workers = (axes.workers or _SIZES["workers"]) if offers[kvstore].distributed else (1,)
         sizes = itertools.product(axes.devices or _SIZES["devices"], workers)
-        stages = [Stage(offers[kvstore], *size, solo.config.seed) for size in sizes]
-        found[kvstore] = sorted(stages, key=lambda stage: stage.replicas)
+        contexts = [CheckContext(offers[kvstore], *size, single.config.seed) for size in sizes]
+        found[kvstore] = sorted(contexts, key=lambda context: context.replicas)
     return found
 
 
 class _Search:
-    def __init__(self, solo: Solo, runner: Runner, exploration: Exploration, tell: Callable[[Found], object]) -> None:
-        self._solo, self._runner, self._exploration, self._tell = solo, runner, exploration, tell
+    def __init__(
+        self, single: SingleTarget, runner: Runner, exploration: Exploration, tell: Callable[[Found], object]
+    ) -> None:
+        self._single, self._runner, self._exploration, self._tell = single, runner, exploration, tell
 
-    def _cell(self, kvstore: str, kind: str, play: Play | Stage, variant: str = "") -> Cell:
-        return Cell(WorldKey(self._solo.prepared.target.name, kvstore, play.devices, play.workers), kind, (variant,))
+    def _cell(self, kvstore: str, kind: str, play: Play | CheckContext, variant: str = "") -> Cell:
+        return Cell(WorldKey(self._single.prepared.target.name, kvstore, play.devices, play.workers), kind, (variant,))
 
     def _named(self, result: Result, kvstore: str, play: Play) -> Result:
         """Name a result by the world that played it and by its cause, and apply the known failures."""
         cell = self._cell(kvstore, result.check, play, result.cause or "")
         size = {"devices": play.devices, "workers": play.workers}
         result = replace(result, id=cell.id, variant=cell.variant, **size)
-        return apply_known(result, self._solo.config.known) if result.verdict == "fail" else result
+        return apply_known(result, self._single.config.known) if result.verdict == "fail" else result
 
     def _found(self, result: Result, play: Play) -> Found:
-        return Found(result, scenario_file_of(result, play, fault=self._solo.prepared.target.fault))
+        return Found(result, scenario_file_of(result, play, fault=self._single.prepared.target.fault))
 
     def _note(self, result: Result, kvstore: str, play: Play) -> None:
         cell, exploration = self._cell(kvstore, result.check, play), self._exploration
@@ -103,16 +105,23 @@ class _Search:
             exploration.found.setdefault(_signature(result), self._found(result, play))
 
     def batch(
-        self, kvstore: str, kind: str, stages: Sequence[Stage], *, seed: int, stop: float, stop_shrinking: float
+        self,
+        kvstore: str,
+        kind: str,
+        contexts: Sequence[CheckContext],
+        *,
+        seed: int,
+        stop: float,
+        stop_shrinking: float,
     ) -> None:
         """Play a batch of scenarios. At a failure of a new cause, shrink that instead."""
-        host = self._cell(kvstore, kind, stages[-1])  # under one cell, the runner keeps worlds of all sizes open
+        host = self._cell(kvstore, kind, contexts[-1])  # under one cell, the runner keeps worlds of all sizes open
         results: dict[str, Result] = {}
         failures: list[tuple[Play, Result]] = []
 
         @hypothesis.seed(seed)
         @_SETTINGS
-        @hypothesis.given(plays(kind, stages))
+        @hypothesis.given(plays(kind, contexts))
         def holds(play: Play) -> None:
             if time.monotonic() > (stop_shrinking if failures else stop):
                 raise _OutOfTime
@@ -150,29 +159,29 @@ def _signature(result: Result) -> tuple[str, str, str]:
     return result.verdict, result.check, result.cause or ""
 
 
-def _turns(solo: Solo) -> Iterator[tuple[str, str, list[Stage]]]:
-    stages = _stages(solo)
-    turns = [(kvstore, kind, own) for kvstore, own in stages.items() for kind in kinds_of(own[0].offer)]
+def _turns(single: SingleTarget) -> Iterator[tuple[str, str, list[CheckContext]]]:
+    contexts = _contexts(single)
+    turns = [(kvstore, kind, own) for kvstore, own in contexts.items() for kind in kinds_of(own[0].offer)]
     if not turns:
-        raise UsageError(f"target {solo.prepared.target.name} offers no store and no trainer here to explore")
+        raise UsageError(f"target {single.prepared.target.name} offers no store and no trainer here to explore")
     return itertools.cycle(turns)
 
 
-def explore(solo: Solo, exploration: Exploration, *, seconds: float, tell: Callable[[Found], object]) -> None:
+def explore(single: SingleTarget, exploration: Exploration, *, seconds: float, tell: Callable[[Found], object]) -> None:
     """Add to `exploration` for this many seconds. Shrinking a failure may take as long again.
 
     The seed fixes the sequence of scenarios, and the time only how far it is followed.
     """
-    turns, stop = _turns(solo), time.monotonic() + seconds
-    target, description = solo.prepared.target, solo.prepared.description
+    turns, stop = _turns(single), time.monotonic() + seconds
+    target, description = single.prepared.target, single.prepared.description
     with scratch_folder() as scratch, Runner(target, description, seed=0) as runner:
         set_hypothesis_home_dir(scratch)  # or it would keep its caches in the user's folder
-        search = _Search(solo, runner, exploration, tell)
-        for number, (kvstore, kind, stages) in enumerate(turns):
+        search = _Search(single, runner, exploration, tell)
+        for number, (kvstore, kind, contexts) in enumerate(turns):
             if time.monotonic() > stop:
                 break
-            seed = mix(solo.config.seed, number)
-            seeded = [Stage(each.offer, each.devices, each.workers, seed) for each in stages]
+            seed = mix(single.config.seed, number)
+            seeded = [CheckContext(each.offer, each.devices, each.workers, seed) for each in contexts]
             search.batch(kvstore, kind, seeded, seed=seed, stop=stop, stop_shrinking=stop + seconds)
 
 

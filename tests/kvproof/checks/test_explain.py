@@ -7,11 +7,11 @@ from kvproof.checks.judges import judge
 from kvproof.checks.judges.compare import factor, mismatch, read_pattern, world_sizes
 from kvproof.model import training_scenario as ops
 from kvproof.model.history import History, Place
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.operations import Optimizer, Recipe
 from kvproof.model.scenario import Play
-from kvproof.oracle.ball import Ball
-from kvproof.oracle.due import Due
+from kvproof.oracle.error_bounds import Ball
+from kvproof.oracle.expected import Due
 
 PARTS = np.random.RandomState(0).randint(1, 1000, (3, 2, 16)).astype(float)  # by rank, device and element
 SUM = PARTS.sum(axis=(0, 1))
@@ -98,7 +98,7 @@ def _plotted(operations, weights):
     weight = ops.Parameter("w", Recipe((1,)), targets=(8, 8))
     scenario = ops.TrainingScenario((weight,), Optimizer("sgd", {"learning_rate": 0.5}), operations)
     seen = {Place(*at, 0, "weights"): [{"w": np.float32([value])}] for at, value in weights.items()}
-    finding = judge([Play(1, 1, scenario)], [History(seen)], Offer())
+    finding = judge([Play(1, 1, scenario)], [History(seen)], Capabilities())
     return finding.where.partition(",")[0], finding.series.steps, finding.series.seen
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from kvproof.matrix.known import KnownFailure, apply_known
+from kvproof.config.known import KnownFailure, apply_known
 from kvproof.model.record import Result
 
 

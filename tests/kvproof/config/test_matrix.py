@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from kvproof.matrix.config import find_config, has_matrix, load_config
-from kvproof.matrix.targets import Axes
+from kvproof.config.matrix import find_config, has_matrix, load_config
+from kvproof.config.targets import Axes
 from kvproof.model.errors import UsageError
 
 PROJECT = Path(__file__).parents[3]

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from kvproof.matrix import values
-from kvproof.matrix.bench import Outcome
-from kvproof.matrix.config import Config
-from kvproof.matrix.ledger import Ledger
+from kvproof.config import values
+from kvproof.config.matrix import Config
+from kvproof.matrix.cell_executor import Outcome
 from kvproof.matrix.plan import Plan, refuse_absurd_sizes
 from kvproof.matrix.request import Request, replay_start, settle
+from kvproof.matrix.result_collector import ResultCollector
 from kvproof.matrix.targets import Prepared, prepare
 from kvproof.model.cell import Cell, WorldKey
 from kvproof.model.errors import CannotTell, UsageError
@@ -20,7 +20,7 @@ from kvproof.model.record import Run, RunRecord
 
 
 @dataclass(frozen=True)
-class Solo:
+class SingleTarget:
     config: Config  # as the request changes it
     request: Request
     prepared: Prepared
@@ -51,26 +51,28 @@ class Solo:
             shard=None,
             notes=list(notes),
         )
-        ledger = Ledger(plan, run)
+        collector = ResultCollector(plan, run)
         for outcome in outcomes:
-            ledger.add(outcome)
-        return ledger.close(out, why_unfinished="")
+            collector.add(outcome)
+        return collector.close(out, why_unfinished="")
 
 
-def open_solo(written: Config, request: Request, *, announce: Callable[[str], object] = lambda _: None) -> Solo:
+def open_single_target(
+    written: Config, request: Request, *, announce: Callable[[str], object] = lambda _: None
+) -> SingleTarget:
     """Prepare the one target that the request chooses. Raises `UsageError` if it chooses none, or several.
 
     Raises `CannotTell` if the target is broken, or sees fewer GPUs than the config requires.
     """
     config = settle(written, request)
     if len(config.targets) != 1:
-        names = ", ".join(recipe.target.name for recipe in config.targets) or "none"
+        names = ", ".join(spec.target.name for spec in config.targets) or "none"
         raise UsageError(f"this command is for one target, and these are chosen: {names}. Name one with --target.")
-    (recipe,) = config.targets
+    (spec,) = config.targets
     refuse_absurd_sizes(config, request)
-    if recipe.is_built:
-        announce(f"Preparing target {recipe.target.name} (its environment is built on first use)")
-    prepared = prepare(recipe, config.folder)
-    if complaint := prepared.description.too_few_gpus(recipe.target.name, config.require_gpus):
+    if spec.is_built:
+        announce(f"Preparing target {spec.target.name} (its environment is built on first use)")
+    prepared = prepare(spec, config.folder)
+    if complaint := prepared.description.too_few_gpus(spec.target.name, config.require_gpus):
         raise CannotTell(complaint)
-    return Solo(config, request, prepared)
+    return SingleTarget(config, request, prepared)

@@ -9,12 +9,12 @@ from kvproof.guest import recipes
 from kvproof.model import store_scenario as store
 from kvproof.model import training_scenario as training
 from kvproof.model.errors import CannotTell
-from kvproof.model.offer import Conventions, Offer
+from kvproof.model.offer import Capabilities, Conventions
 from kvproof.model.operations import Meet, Optimizer, Recipe, Schedule
-from kvproof.oracle.ball import Ball
+from kvproof.oracle.error_bounds import Ball
 from kvproof.oracle.optimizers import Rule, Slot, compress
 from kvproof.oracle.store import interpret
-from kvproof.oracle.training import Model, Twist
+from kvproof.oracle.training import Model, Mutation
 
 WEIGHT = training.Parameter("w", Recipe((1,), low=2, high=2))
 
@@ -25,7 +25,7 @@ def target(sample):
 
 def weights_after(windows, optimizer, **conventions):
     scenario = training.TrainingScenario((WEIGHT,), optimizer, (training.Train(windows),))
-    model = Model(scenario, Offer(conventions=Conventions(**conventions)), 1, len(windows[0][0]), {}, Twist())
+    model = Model(scenario, Capabilities(conventions=Conventions(**conventions)), 1, len(windows[0][0]), {}, Mutation())
     return [model.step(window, len(windows[0]))[0].weights["w"] for window in windows]
 
 
@@ -53,7 +53,7 @@ def test_uneven_batches_are_weighted_as_declared(weighting):
 
 
 def test_adam_matches_two_steps_worked_on_paper():
-    rule = Rule(Optimizer("adam", {"beta1": 0.5, "beta2": 0.75, "epsilon": 0.0}), Offer())
+    rule = Rule(Optimizer("adam", {"beta1": 0.5, "beta2": 0.75, "epsilon": 0.0}), Capabilities())
     slot = rule.apply(Slot(Ball.of([0.0], 24)), Ball.of([2.0], 24), 1.0)
     slot = rule.apply(slot, Ball.of([-4.0], 24), 1.0)
     # m = -1.5 over 0.75, and v = 4.75 over 0.4375
@@ -63,7 +63,7 @@ def test_adam_matches_two_steps_worked_on_paper():
 
 def test_an_option_with_no_declared_default_cannot_be_judged():
     with pytest.raises(CannotTell, match="adam's beta1 is unset"):
-        Rule(Optimizer("adam"), Offer()).apply(Slot(Ball.of([0.0], 24)), Ball.of([1.0], 24), 1.0)
+        Rule(Optimizer("adam"), Capabilities()).apply(Slot(Ball.of([0.0], 24)), Ball.of([1.0], 24), 1.0)
 
 
 def test_compression_keeps_what_it_did_not_send():
@@ -87,13 +87,13 @@ def rank(value, *, before=(), after=()):
 def test_a_store_starts_from_rank_0_and_applies_rounds_or_single_pushes(asynchronous, due):
     turns = ({"after": [Meet()]}, {"before": [Meet()]}) if asynchronous else ({}, {})
     scenario = store.StoreScenario((rank(100, **turns[0]), rank(5, **turns[1])))
-    readings = interpret(scenario, Offer(asynchronous=asynchronous)).readings
+    readings = interpret(scenario, Capabilities(asynchronous=asynchronous)).readings
     assert [readings[place].due.value.mid[0] for place in sorted(readings, key=lambda place: place[1])] == due
 
 
 def test_ranks_that_wait_for_each_other_are_not_a_legal_scenario():
     with pytest.raises(CannotTell, match="wait for each other"):
-        interpret(store.StoreScenario((rank(1), rank(2)[:3])), Offer())
+        interpret(store.StoreScenario((rank(1), rank(2)[:3])), Capabilities())
 
 
 def test_recipes_give_the_numbers_that_stored_scenarios_rely_on():

@@ -17,11 +17,11 @@ from kvproof.guest import recipes
 from kvproof.model import training_scenario as ops
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History
-from kvproof.model.offer import Offer
+from kvproof.model.offer import Capabilities
 from kvproof.model.record import Series
 from kvproof.model.scenario import Play
-from kvproof.oracle.ball import Ball
-from kvproof.oracle.training import Twist
+from kvproof.oracle.error_bounds import Ball
+from kvproof.oracle.training import Mutation
 
 _MAX_ELEMENTS = 100_000  # past this, reruns cost more than the check
 _FOLLOWED = 3  # steps. Of several mistakes that explain the first wrong one, the next ones pick the right one.
@@ -34,12 +34,12 @@ _EVENTS = {
 
 
 @dataclass(frozen=True)
-class Suspect:
+class WrongArray:
     """The first array that was wrong: a parameter's weights or gradients, on one replica, at one moment."""
 
     plays: Sequence[Play]
     histories: Sequence[History]
-    offer: Offer
+    offer: Capabilities
     moment: Moment
     quantity: str
     replica: int
@@ -63,7 +63,9 @@ class Suspect:
         """Count the steps, from the first wrong one on, that are as this mistake would make them."""
         plays = [replace(play, scenario=self._alone(guess.edit(play.scenario))) for play in self.plays]  # type: ignore[arg-type]
         offer = replace(self.offer, conventions=replace(self.offer.conventions, **guess.conventions))
-        later = dropwhile(lambda each: each.key != self.moment.key, moments(plays, self.histories, offer, guess.twist))
+        later = dropwhile(
+            lambda each: each.key != self.moment.key, moments(plays, self.histories, offer, guess.mutation)
+        )
         observed = (each for each in later if self.quantity in each.quantities and each.play == self.moment.play)
         count = 0
         try:
@@ -154,5 +156,5 @@ class Suspect:
             return step, float(seen.flat[element]), float(due.mid.flat[element])
 
         label = f"{self.quantity} of {self.name!r}, element {element}, replica {self.replica}"
-        walk = moments(self.plays, self.histories, self.offer, Twist())
+        walk = moments(self.plays, self.histories, self.offer, Mutation())
         return series_through(self.moment, walk, self.quantity, label, point)

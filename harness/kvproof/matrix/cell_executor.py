@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
+from kvproof.config.known import apply_known
 from kvproof.guest.contract import Unobservable
 from kvproof.guest.cuda import CPU
 from kvproof.matrix import gpus, notebook_gpus, notebooks
-from kvproof.matrix.known import apply_known
 from kvproof.matrix.plan import Plan
 from kvproof.matrix.targets import Prepared, prepare
-from kvproof.model.cell import Cell, WorldKey
+from kvproof.model.cell import NOTEBOOK_CHECK, Cell, WorldKey
 from kvproof.model.device_mode import mode_of
 from kvproof.model.errors import CannotTell
 from kvproof.model.offer import Description
@@ -38,10 +38,10 @@ class _TooFewGpus(CannotTell):
     """The cell cannot run, or did not run, on the GPUs that the config requires."""
 
 
-class Bench:
+class CellExecutor:
     """Keeps one target's processes and one world's GPUs between cells.
 
-    `folder` holds the config on this machine. A `remote` bench prepares each target again, since neither the
+    `folder` holds the config on this machine. A `remote` executor prepares each target again, since neither the
     controller's interpreters nor its GPUs are here.
     """
 
@@ -60,7 +60,7 @@ class Bench:
     def run(self, cell: Cell) -> Outcome:
         """Judge a cell. Whatever goes wrong becomes an `error` result."""
         try:
-            outcome = self._run_notebook(cell) if cell.check == notebooks.CHECK else self._run_on_target(cell)
+            outcome = self._run_notebook(cell) if cell.check == NOTEBOOK_CHECK else self._run_on_target(cell)
         except CannotTell as error:
             cause = "too-few-gpus" if isinstance(error, _TooFewGpus) else "environment"
             return Outcome(self._plan.error(cell, cause, str(error)))
@@ -107,9 +107,9 @@ class Bench:
 
     def _target(self, name: str) -> Prepared:
         if name not in self._prepared and name not in self._broken:
-            recipe = next(recipe for recipe in self._plan.config.targets if recipe.target.name == name)
+            spec = next(spec for spec in self._plan.config.targets if spec.target.name == name)
             try:
-                self._prepared[name] = prepare(recipe, self._folder)
+                self._prepared[name] = prepare(spec, self._folder)
             except CannotTell as error:
                 self._broken[name] = str(error)
         if name in self._broken:

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from kvproof.oracle.ball import PRECISION, Ball, joined, total
+from kvproof.oracle.error_bounds import PRECISION, Ball, joined, total
 
 NARROW = ["float16", "float32"]
 

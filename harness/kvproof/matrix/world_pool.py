@@ -31,7 +31,7 @@ def _spends_the_world(scenario: Scenario) -> bool:
     return any(isinstance(each, Die | store_scenario.Duplicate) for each in operations)
 
 
-class Worlds:
+class WorldPool:
     def __init__(self, host: Host, description: Description, gpus: int) -> None:
         self._host, self._description, self._gpus = host, description, gpus
         self._cells = itertools.count()

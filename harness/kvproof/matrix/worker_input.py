@@ -10,7 +10,7 @@ from kvproof.matrix.plan import Plan
 REPORT_ATTRIBUTE = "kvproof_outcome"  # on a test's report: an Outcome as ASCII JSON, which always survives xdist
 
 
-class Handout(Struct, kw_only=True):
+class WorkerInput(Struct, kw_only=True):
     plans: dict[str, Plan | str]  # by the config's path on the controller; a text says why there is no plan
     whole_session: bool  # `kvproof run`: collect the one plan, and no files
     remote: bool = False

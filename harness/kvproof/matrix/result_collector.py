@@ -11,9 +11,10 @@ import msgspec
 from msgspec.structs import replace
 
 from kvproof.archive.evidence import attach_evidence
-from kvproof.matrix.bench import Outcome
+from kvproof.config.targets import is_file_name
+from kvproof.matrix.cell_executor import Outcome
 from kvproof.matrix.plan import Plan
-from kvproof.matrix.targets import Prepared, is_file_name
+from kvproof.matrix.targets import Prepared
 from kvproof.model.cell import Target
 from kvproof.model.record import WORST_FIRST, Result, Run, RunRecord, TargetEnvironment
 from kvproof.model.storage import digest
@@ -48,7 +49,7 @@ def _environment_of(prepared: Prepared) -> TargetEnvironment:
     )
 
 
-class Ledger:
+class ResultCollector:
     """The results of one plan. `run` is the header, made when the run began."""
 
     def __init__(self, plan: Plan, run: Run) -> None:

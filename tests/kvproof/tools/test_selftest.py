@@ -1,17 +1,17 @@
-"""What counts as a catch, and what the five founding faults do."""
+"""What counts as a catch, and what the five original bugs do."""
 
 from dataclasses import replace
 
 import msgspec
 import pytest
 
-from kvproof.checks.catalogue import CHECKS
+from kvproof.checks.registry import CHECKS
 from kvproof.guest.faults import catalogue
-from kvproof.matrix import selftest
 from kvproof.model.record import FaultOutcome
+from kvproof.tools import selftest
 
 FAULTS = catalogue()
-FOUNDING = {
+ORIGINAL_BUGS = {
     "update-on-kvstore-ignored": "flags.update_on_kvstore[true]",
     "count-per-device": "counts.updates[adam,on-worker]",
     "single-push-skips-merge": "aggregation.updater",
@@ -33,15 +33,15 @@ def tried(reference):
     return dict(zip(CASES, outcomes, strict=True)), dict(zip(CASES, trials, strict=True)), controls
 
 
-@pytest.mark.parametrize("name", FOUNDING)
+@pytest.mark.parametrize("name", ORIGINAL_BUGS)
 def test_each_founding_fault_turns_its_own_family_red(under_fault, name):
-    result, fired = under_fault(name, FOUNDING[name])
+    result, fired = under_fault(name, ORIGINAL_BUGS[name])
     assert (result.verdict, fired) == ("fail", True) and result.cause not in ("raised", "crashed", "hung")
 
 
 @pytest.mark.parametrize(("name", "devices"), [("count-per-device", 1), ("single-push-skips-merge", 2)])
 def test_a_fault_does_nothing_where_its_bug_does_not_bite(under_fault, name, devices):
-    result, fired = under_fault(name, FOUNDING[name], devices=devices)
+    result, fired = under_fault(name, ORIGINAL_BUGS[name], devices=devices)
     assert (result.verdict, fired) == ("pass", False)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvproof.matrix.patterns import matches
-from kvproof.matrix.values import fold
+from kvproof.config.patterns import matches
+from kvproof.config.values import fold
 from kvproof.model.record import Result
 
 

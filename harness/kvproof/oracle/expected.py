@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvproof.oracle.ball import Ball, Floats
+from kvproof.oracle.error_bounds import Ball, Floats
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 import pytest
 
-from kvproof.matrix.patterns import compile_pattern, is_chosen, matches, split_list
+from kvproof.config.patterns import compile_pattern, is_chosen, matches, split_list
 
 CELL = "mxnet-1.4.1/device/d4/w1/counts.updates[adam,on-worker]"
 

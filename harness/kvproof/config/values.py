@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from kvproof.matrix.patterns import compile_pattern, split_list
+from kvproof.config.patterns import compile_pattern, split_list
 from kvproof.model.errors import UsageError
 
 Reader = Callable[[object, str], Any]

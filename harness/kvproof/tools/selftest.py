@@ -15,16 +15,16 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from kvproof.checks.catalogue import CHECKS, cells_of
 from kvproof.checks.needs import lacking
+from kvproof.checks.registry import CHECKS, cells_of
 from kvproof.execution.scratch import scratch_folder
 from kvproof.guest.faults import FIRED_VARIABLE, Fault
 from kvproof.matrix.request import replay_end, replay_start
 from kvproof.matrix.runner import Runner
-from kvproof.matrix.solo import Solo
 from kvproof.matrix.targets import Prepared
 from kvproof.model.cell import Cell, WorldKey
 from kvproof.model.record import REPLAY_OUT, FaultOutcome, Result, result_of
+from kvproof.tools.single_target import SingleTarget
 
 _MISHAPS = ("raised", "crashed", "hung")
 _HANG = "no progress"
@@ -53,19 +53,19 @@ def _shows(result: Result, fault: Fault) -> bool:
     return result.cause not in _MISHAPS or (bool(fault.symptom) and fault.symptom in result.message)
 
 
-class Plot:
+class FaultRunner:
     """One interpreter for many faults, since starting it costs more than most trials do.
 
     Its target's fault is a file, which every new world reads afresh.
     """
 
-    def __init__(self, solo: Solo, resources: ExitStack, deadline_s: float) -> None:
+    def __init__(self, single: SingleTarget, resources: ExitStack, deadline_s: float) -> None:
         folder = resources.enter_context(scratch_folder())
-        self._file, self._mark, prepared = folder / "fault.py", folder / "fired", solo.prepared
+        self._file, self._mark, prepared = folder / "fault.py", folder / "fired", single.prepared
         variables = prepared.target.variables | {FIRED_VARIABLE: str(self._mark)}
         target = replace(prepared.target, fault=str(self._file), variables=variables, deadline_s=deadline_s)
         self.is_spoilt = False
-        self._runner = resources.enter_context(Runner(target, prepared.description, seed=solo.config.seed))
+        self._runner = resources.enter_context(Runner(target, prepared.description, seed=single.config.seed))
 
     def plant(self, fault: Fault | None) -> None:
         self._runner.close_worlds()
@@ -81,27 +81,27 @@ class Plot:
 class _Tester:
     """Its methods may run in several threads. Each thread gets interpreters of its own."""
 
-    def __init__(self, solo: Solo, resources: ExitStack) -> None:
-        self._solo, self._resources = solo, resources
-        self._plots: dict[tuple[int, float], Plot] = {}
+    def __init__(self, single: SingleTarget, resources: ExitStack) -> None:
+        self._single, self._resources = single, resources
+        self._runners: dict[tuple[int, float], FaultRunner] = {}
 
-    def _planted(self, fault: Fault | None) -> Plot:
-        deadline_s = _HANG_DEADLINE_S if fault and fault.symptom == _HANG else self._solo.prepared.target.deadline_s
+    def _planted(self, fault: Fault | None) -> FaultRunner:
+        deadline_s = _HANG_DEADLINE_S if fault and fault.symptom == _HANG else self._single.prepared.target.deadline_s
         key = threading.get_ident(), deadline_s
-        if key not in self._plots or self._plots[key].is_spoilt:
-            self._plots[key] = Plot(self._solo, self._resources, deadline_s)
-        self._plots[key].plant(fault)
-        return self._plots[key]
+        if key not in self._runners or self._runners[key].is_spoilt:
+            self._runners[key] = FaultRunner(self._single, self._resources, deadline_s)
+        self._runners[key].plant(fault)
+        return self._runners[key]
 
     def try_fault(self, fault: Fault) -> Trial:
         """Play the checks of the fault's invariants, each up to its first catch."""
-        plot, trial, prepared = self._planted(fault), Trial(fault), self._solo.prepared
+        runner, trial, prepared = self._planted(fault), Trial(fault), self._single.prepared
         cells = cells_of(_world_of(fault, prepared), prepared.description.kvstores[fault.kvstore])
         for check, own in groupby(cells, key=lambda cell: cell.check):
             if not set(CHECKS[check].invariants) & set(fault.invariants):
                 continue
             for cell in list(own) * (_RACE_PLAYS if check == fault.races else 1):
-                result, fired = plot.run(cell)
+                result, fired = runner.run(cell)
                 trial.fired |= fired
                 if fired and _shows(result, fault):
                     trial.catches[cell] = result
@@ -109,12 +109,12 @@ class _Tester:
                 if result.verdict in ("fail", "error"):
                     trial.mishaps.append(result)
         # A runner remembers the worlds that did not start, and the next fault must not be blamed for those.
-        plot.is_spoilt = bool(trial.mishaps) and not trial.catches
+        runner.is_spoilt = bool(trial.mishaps) and not trial.catches
         return trial
 
     def play_clean(self, cells: Sequence[Cell]) -> dict[Cell, Result]:
-        plot = self._planted(None)
-        return {cell: plot.run(cell)[0] for cell in cells}
+        runner = self._planted(None)
+        return {cell: runner.run(cell)[0] for cell in cells}
 
 
 def _outcome(trial: Trial, clean: dict[Cell, Result], prepared: Prepared) -> FaultOutcome:
@@ -178,13 +178,13 @@ def idle_checks(outcomes: Iterable[FaultOutcome], prepared: Prepared) -> list[Re
 
 
 def run_selftest(
-    solo: Solo, faults: Sequence[Fault], *, jobs: int, on_trial: Callable[[Trial], object]
+    single: SingleTarget, faults: Sequence[Fault], *, jobs: int, on_trial: Callable[[Trial], object]
 ) -> tuple[list[FaultOutcome], list[Result]]:
     """Return each fault's outcome, and the results that the catching cells give without a fault."""
-    prepared, trials = solo.prepared, []
+    prepared, trials = single.prepared, []
     clean: dict[Cell, Result] = {}
     with ExitStack() as resources:
-        tester = _Tester(solo, resources.enter_context(ExitStack()))
+        tester = _Tester(single, resources.enter_context(ExitStack()))
         pool = ThreadPoolExecutor(max(1, jobs))  # most of the work is done by the target's processes
         resources.callback(pool.shutdown, cancel_futures=True)
         for trial in pool.map(tester.try_fault, faults):
@@ -193,6 +193,6 @@ def run_selftest(
         cells = sorted({cell for trial in trials for cell in trial.catches}, key=lambda cell: (cell.world, cell.id))
         for results in pool.map(tester.play_clean, [list(own) for _, own in groupby(cells, lambda cell: cell.world)]):
             clean |= results
-    start = replay_start(solo.config, solo.request, prepared.target.name)
+    start = replay_start(single.config, single.request, prepared.target.name)
     controls = [replace(result, replay=f"{start} {replay_end(cell)}") for cell, result in clean.items()]
     return [_outcome(trial, clean, prepared) for trial in trials], controls

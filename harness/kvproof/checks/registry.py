@@ -1,0 +1,82 @@
+"""Every check, and the invariants that they guard."""
+
+from typing import NamedTuple
+
+from kvproof.checks.check import Check, CheckContext
+from kvproof.checks.families import (
+    aggregation,
+    counts,
+    data,
+    defaults,
+    equivalence,
+    flags,
+    init,
+    metrics,
+    protocol,
+    replicas,
+    resume,
+)
+from kvproof.model.cell import NOTEBOOK_CHECK, Cell, WorldKey
+from kvproof.model.offer import Capabilities
+
+INVARIANTS = {
+    "A1": "Exact reduction",
+    "A2": "Sparse equals dense",
+    "A3": "Precision as declared",
+    "A4": "Key identity",
+    "A5": "No hidden aliasing",
+    "B1": "Same step",
+    "B2": "Same weighting",
+    "B3": "Same under accumulation",
+    "B4": "Same clipping",
+    "B5": "Same treatment of special parameters",
+    "C1": "Same start",
+    "C2": "No drift",
+    "D1": "One update per step",
+    "D2": "Schedule position",
+    "D3": "Skips are unanimous and complete",
+    "E1": "Exactly once",
+    "E2": "Fresh reads",
+    "E3": "Matched and finite",
+    "E4": "Initialise once, in any legal order",
+    "F1": "Defaults agree",
+    "F2": "Honoured or refused",
+    "G1": "Resume equals continue",
+    "G2": "Saving is a pure snapshot",
+    "H1": "Each sample once",
+    "H2": "Order as requested",
+    "H3": "Reports are global",
+}
+
+_FAMILIES = (aggregation, equivalence, replicas, counts, init, protocol, flags, defaults, resume, data, metrics)
+CHECKS = {each.id: each for family in _FAMILIES for each in vars(family).values() if isinstance(each, Check)}
+_NOTEBOOK_CONTRACT = """\
+Each notebook of the config is run from top to bottom by nbval, once for each device count N, and the output of every
+cell is compared with the stored one. KVPROOF_DEVICES is N. CUDA_VISIBLE_DEVICES names N of the machine's GPUs, or all
+if there are fewer. Where kvref can use none, KVREF_SIMULATED_DEVICES is N.
+
+A notebook fails if an output differs, if a cell raises, if its kernel dies or if it passes its deadline. It also fails
+if a cell was saved without having run, as after its outputs were stripped, since there is then nothing to compare.
+A notebook in which no cell with code is both run and compared is skipped. Pictures and widgets are not compared, so
+one that has stored nothing else is skipped too.
+"""
+
+
+class Entry(NamedTuple):
+    id: str
+    invariants: tuple[str, ...]
+    summary: str
+    contract: str
+
+
+def all_checks() -> dict[str, Entry]:
+    """Return every check that a matrix can hold: those on targets, and the one on notebooks."""
+    entries = [Entry(check.id, check.invariants, check.summary, check.contract) for check in CHECKS.values()]
+    summary = "A notebook prints what it has stored, on any number of devices."
+    entries.append(Entry(NOTEBOOK_CHECK, (), summary, _NOTEBOOK_CONTRACT))
+    return {entry.id: entry for entry in entries}
+
+
+def cells_of(world: WorldKey, offer: Capabilities) -> list[Cell]:
+    context = CheckContext(offer, world.devices, world.workers)
+    return [Cell(world, check.id, choices) for check in CHECKS.values() for choices in check.variants(context)]
