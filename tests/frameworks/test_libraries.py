@@ -7,9 +7,15 @@ from pathlib import Path
 
 import pytest
 
+<<<<<<< HEAD
 from kvproof.checks.check import CheckContext
 from kvproof.checks.registry import CHECKS, cells_of
-from kvproof.execution.host import Host
+from kvproof.execution.target_process import TargetProcess
+=======
+from kvproof.checks.catalogue import CHECKS, cells_of
+from kvproof.checks.check import Stage
+from kvproof.execution.target_process import TargetProcess
+>>>>>>> 3f81a86 (Type the control messages of the guest boundary, and give its modules plain names)
 from kvproof.guest import Unobservable
 from kvproof.matrix.runner import Runner
 from kvproof.model.cell import Target, WorldKey
@@ -56,7 +62,7 @@ def test_planted_bugs_are_caught_and_no_check_is_skipped_unnoticed(python_with, 
     choice, fault = tmp_path / "choice", str(HERE / "planted" / "in_libraries.py")
     python, variables = str(python_with(*NEWEST, on_torch=True)), {"FAULT_CHOICE": str(choice)}
     target = Target(name=driver, driver=driver, python=python, fault=fault, variables=variables)
-    with Host(target) as host:
+    with TargetProcess(target) as host:
         description = host.describe()
     offers, verdicts = description.kvstores, {}
     with Runner(target, description, seed=0) as runner:

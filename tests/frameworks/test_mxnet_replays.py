@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kvproof.execution.host import Host
+from kvproof.execution.target_process import TargetProcess
 from kvproof.matrix.runner import Runner
 from kvproof.model.cell import Cell, Target, WorldKey
 from kvproof.model.scenario import load_scenario_file
@@ -78,7 +78,7 @@ NAMES = sorted({*ON_LAST_RELEASE, *MENDED})
 
 @functools.cache
 def describe(driver, python):
-    with Host(Target(name=driver, driver=driver, python=python)) as host:
+    with TargetProcess(Target(name=driver, driver=driver, python=python)) as host:
         return host.describe()
 
 

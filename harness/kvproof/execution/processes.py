@@ -11,7 +11,7 @@ from typing import Self
 
 from kvproof.execution.scratch import lifelines, scratch_folder
 
-_KEEPER = Path(__file__).with_name("keeper.py")
+_REAPER = Path(__file__).with_name("reaper.py")
 _END_TIMEOUT_S = 30
 
 
@@ -35,15 +35,15 @@ class Process:
         try:
             with log.open("ab") as output, lifelines() as of_folders:
                 passed = [lifeline, *of_folders]
-                self._keeper = subprocess.Popen(
-                    [sys.executable, "-I", "-S", _KEEPER, ",".join(map(str, passed)), *command],
+                self._reaper = subprocess.Popen(
+                    [sys.executable, "-I", "-S", _REAPER, ",".join(map(str, passed)), *command],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
                     env=env,
                     cwd=cwd,
                     pass_fds=passed,
-                    start_new_session=True,  # a signal to our process group must not take the keeper with it
+                    start_new_session=True,  # a signal to our process group must not take the reaper with it
                 )
         finally:
             os.close(lifeline)
@@ -51,8 +51,8 @@ class Process:
     def wait(self, timeout_s: float = 0) -> int | None:
         """Return the exit status (128 + N after signal N), or None if it still runs after `timeout_s`."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._keeper.wait(timeout_s)
-        return self._keeper.returncode
+            self._reaper.wait(timeout_s)
+        return self._reaper.returncode
 
     def end(self) -> None:
         """Kill the command and its descendants, and wait until they are gone."""

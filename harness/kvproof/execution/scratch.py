@@ -1,7 +1,7 @@
 """Scratch folders that cannot outlive their owner.
 
 Each folder has a sweeper: a shell, in a session of its own, that waits for a pipe to close and then removes the folder.
-The owner holds that pipe, and so does the keeper of every process that it starts meanwhile. So after a `kill -9` the
+The owner holds that pipe, and so does the reaper of every process that it starts meanwhile. So after a `kill -9` the
 folder goes once nothing is left that could write in it. In the ordinary case the owner removes the folder itself.
 """
 

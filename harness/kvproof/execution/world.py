@@ -9,11 +9,13 @@ from typing import Any
 
 import msgspec
 
-from kvproof.execution.host import Host
+from kvproof.execution.message_router import Delivery
 from kvproof.execution.processes import describe_exit
+from kvproof.execution.target_process import TargetProcess
 from kvproof.guest.channel import Channel
 from kvproof.guest.contract import Unobservable
 from kvproof.guest.cuda import CPU
+from kvproof.guest.protocol import Message, control, play
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Mishap, Place
 from kvproof.model.offer import Capabilities
@@ -44,7 +46,7 @@ class _Exchange:
 
     def __init__(self, ranks: int, channels: dict[int, Channel]) -> None:
         self.history = History()
-        self.answers: dict[int, Any] = {}
+        self.sizes: dict[int, int] = {}  # of the job, as each rank that joined it says
         self.pending = set(range(ranks))
         self.grace_s: float | None = None
         self._channels = channels
@@ -53,9 +55,9 @@ class _Exchange:
         self._victims: set[int] = set()
         self._clock = itertools.count()
 
-    def _tell(self, rank: int, **message: object) -> None:
+    def _tell(self, rank: int, message: Message) -> None:
         with contextlib.suppress(OSError):  # its exit is reported anyway
-            self._channels[rank].send(**message)
+            self._channels[rank].send(message)
 
     def _leave(self, rank: int | None) -> None:
         self.pending -= {rank}
@@ -66,70 +68,72 @@ class _Exchange:
         if self._meeting >= self.pending and not self.history.mishaps:
             meeting, self._meeting = self._meeting, set()
             for rank in meeting:
-                self._tell(rank, do="go")
+                self._tell(rank, play.Go())
 
     def _fail(self, mishap: Mishap) -> None:
         self.history.mishaps.append(mishap)
         self.grace_s = _GRACE_S
         self._leave(mishap.rank)
 
-    def on_hello(self, message: Any) -> None:
-        if message.rank < 0:  # a lifeline
-            return
-        if message.rank not in self.pending:
-            raise CannotTell(f"the launcher started a rank {message.rank} that was not due, or started it twice")
-        self._channels[message.rank] = message.channel
-        self._leave(message.rank)
+    def _greet(self, rank: int, channel: Channel) -> None:
+        if rank not in self.pending:
+            raise CannotTell(f"the launcher started a rank {rank} that was not expected, or started it twice")
+        self._channels[rank] = channel
+        self._leave(rank)
 
-    def on_at(self, message: Any) -> None:
-        self._positions[message.rank] = message.operation
-
-    def on_saw(self, message: Any) -> None:
-        place = Place(message.operation, message.step, message.rank, message.quantity)
-        self.history.observations[place] = message.value
-
-    def on_held(self, message: Any) -> None:
-        cards, device = self.history.cards, (message.rank, message.device)
-        cards[device] = CPU if cards.get(device) == CPU else message.card
-
-    def on_tick(self, message: Any) -> None:
-        self._tell(message.rank, time=next(self._clock))
-
-    def on_meet(self, message: Any) -> None:
-        self.on_at(message)
-        self._meeting.add(message.rank)
-        self._release()
-
-    def on_dying(self, message: Any) -> None:
-        self._victims.add(message.rank)
-        self._tell(message.rank, do="go")
-
-    def on_done(self, message: Any) -> None:
-        self.answers[message.rank] = message
-        self._leave(message.rank)
-
-    def on_raised(self, message: Any) -> None:
-        self._fail(Mishap("raised", message.rank, message.operation, message.message))
-
-    def on_closed(self, message: Any) -> None:
-        if message.rank in self._victims:
-            self._leave(message.rank)
-        elif message.rank in self.pending:
-            self.grace_s = _EXIT_GRACE_S
-
-    def on_exited(self, message: Any) -> None:
-        rank = int(message.name[5:]) if message.name.startswith("rank ") else None
-        if self._victims and (rank is None or rank in self._victims or not message.status):
+    def _exited(self, name: str, rank: int | None, status: int) -> None:
+        if self._victims and (rank is None or rank in self._victims or not status):
             return  # once a rank has died, helpers may give up, and each survivor ends after its answer
-        if rank is not None or message.status or message.name == "the launcher":
-            position = None if rank is None else self._positions.get(rank)
-            self._fail(Mishap("crashed", rank, position, f"{message.name} {describe_exit(message.status)}"))
+        position = None if rank is None else self._positions.get(rank)
+        self._fail(Mishap("crashed", rank, position, f"{name} {describe_exit(status)}"))
 
-    def on_unobservable(self, message: Any) -> None:
-        raise Unobservable(message.message)
-
-    def on_broken(self, message: Any) -> None:
-        raise CannotTell(message.message)
+    def handle(self, delivery: Delivery) -> None:
+        message, rank, channel = delivery
+        match message:
+            case play.Observed():
+                self.history.observations[Place(message.operation, message.step, rank, message.quantity)] = (
+                    message.value
+                )
+            case play.Progress():
+                self._positions[rank] = message.operation
+            case play.Played():
+                self._leave(rank)
+            case play.Waiting():
+                self._positions[rank] = message.operation
+                self._meeting.add(rank)
+                self._release()
+            case play.AskTime():
+                self._tell(rank, play.Time(next(self._clock)))
+            case play.Located():
+                cards, device = self.history.cards, (rank, message.device)
+                cards[device] = CPU if cards.get(device) == CPU else message.card
+            case play.Dying():
+                self._victims.add(rank)
+                self._tell(rank, play.Go())
+            case play.Joined():
+                self.sizes[rank] = message.ranks
+                self._leave(rank)
+            case play.Raised():
+                self._fail(Mishap("raised", rank, message.operation, message.summary))
+            case play.Skipped():
+                raise Unobservable(message.reason)
+            case control.Hello():
+                if channel and rank != control.LIFELINE:
+                    self._greet(rank, channel)
+            case control.Closed():
+                if rank in self._victims:
+                    self._leave(rank)
+                elif rank in self.pending:
+                    self.grace_s = _EXIT_GRACE_S
+            case control.Exited():
+                if message.rank is not None or message.status:  # a helper may finish
+                    self._exited(message.name, message.rank, message.status)
+            case control.LauncherExited():
+                self._exited("the launcher", None, message.status)
+            case control.Broken():
+                raise CannotTell(message.reason)
+            case _:
+                raise CannotTell(f"rank {rank} sent the unexpected message {type(message).__name__}")
 
     def give_up(self, waited_s: float) -> None:
         """Record that the ranks still pending will not answer."""
@@ -146,24 +150,28 @@ class _Exchange:
 class World:
     """The processes for one kvstore, device count and worker count. Discard it after a mishap."""
 
-    def __init__(self, host: Host, kvstore: str, offer: Capabilities, *, devices: int, workers: int, gpus: int) -> None:
-        self._host, self._gpus = host, gpus
+    def __init__(
+        self, process: TargetProcess, kvstore: str, offer: Capabilities, *, devices: int, workers: int, gpus: int
+    ) -> None:
+        self._process, self._gpus = process, gpus
         self._ranks, own = offer.layout(devices, workers)
         self._channels: dict[int, Channel] = {}
-        self._number = host.start_world(kvstore=kvstore, ranks=self._ranks, devices=own, workers=workers, gpus=gpus)
+        self._number = process.start_world(control.WorldSpec(kvstore, self._ranks, own, workers, gpus))
         try:
-            if mishaps := self._exchange([], host.target.start_deadline_s).history.mishaps:
-                raise CannotTell(f"the world did not start: {mishaps[0].message}\n{host.output(self._number)}".strip())
+            if mishaps := self._exchange([], process.target.start_deadline_s).history.mishaps:
+                raise CannotTell(
+                    f"the world did not start: {mishaps[0].message}\n{process.output(self._number)}".strip()
+                )
         except BaseException:
             self.close()
             raise
 
     def join(self) -> History:
         """Have every rank join the job, and confirm the job's size."""
-        exchange = self._exchange([{"do": "join"}] * self._ranks, self._host.target.start_deadline_s)
-        for rank, answer in exchange.answers.items():
-            if answer.ranks != self._ranks:
-                raise CannotTell(f"rank {rank} is in a world of {answer.ranks}, and {self._ranks} were asked for")
+        exchange = self._exchange([play.Join()] * self._ranks, self._process.target.start_deadline_s)
+        for rank, size in exchange.sizes.items():
+            if size != self._ranks:
+                raise CannotTell(f"rank {rank} is in a world of {size}, and {self._ranks} were asked for")
         return exchange.history
 
     def play(self, scenario: Scenario, folder: Path) -> History:
@@ -172,28 +180,28 @@ class World:
         shares = [plain] * self._ranks
         if isinstance(scenario, StoreScenario):  # a rank need not read the operations of the others
             shares = [{"kind": plain["kind"], "operations": own} for own in plain["ranks"]]
-        requests = [{"do": "play", "scenario": share, "folder": str(folder)} for share in shares]
-        target, starts_cuda = self._host.target, self._gpus and isinstance(scenario, LifecycleScenario)
+        requests = [play.PlayScenario(share, str(folder)) for share in shares]
+        target, starts_cuda = self._process.target, self._gpus and isinstance(scenario, LifecycleScenario)
         return self._exchange(requests, target.start_deadline_s if starts_cuda else target.deadline_s).history
 
     def close(self) -> None:
-        self._host.end_world(self._number)
+        self._process.end_world(self._number)
 
-    def _exchange(self, requests: Sequence[dict[str, Any]], deadline_s: float) -> _Exchange:
+    def _exchange(self, requests: Sequence[Message], deadline_s: float) -> _Exchange:
         exchange = _Exchange(self._ranks, self._channels)
         for rank, request in enumerate(requests):
             with contextlib.suppress(OSError):  # its exit is reported anyway
-                self._channels[rank].send(**request)
+                self._channels[rank].send(request)
         end = time.monotonic() + _MAX_SILENCES * deadline_s
         while exchange.pending:
-            message = self._host.next_message(self._number, exchange.grace_s or deadline_s)
-            if message is None or time.monotonic() > end:
+            delivery = self._process.next_message(self._number, exchange.grace_s or deadline_s)
+            if delivery is None or time.monotonic() > end:
                 exchange.give_up(deadline_s)
                 break
-            getattr(exchange, f"on_{message.event}")(message)
-            if message.get("name") == "the launcher":
+            exchange.handle(delivery)
+            if isinstance(delivery.message, control.LauncherExited):
                 break
         if exchange.history.mishaps:
             exchange.history.mishaps.sort(key=lambda mishap: mishap.cause != "crashed")  # a crash makes its peers raise
-            exchange.history.output = self._host.output(self._number)
+            exchange.history.output = self._process.output(self._number)
         return exchange

@@ -1,10 +1,23 @@
 """All that runs in a target's interpreter. A driver imports the names below, and nothing else of kvproof.
 
-This package needs only Python 3.7 and numpy 1.14. docs/drivers.md is the guide to writing a driver.
+The driver kit needs only Python 3.7 and numpy 1.14. docs/drivers.md is the guide to writing a driver.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from kvproof.guest.contract import Driver, KVStore, Stock, Store, Trainer, Unobservable, World
-from kvproof.guest.workload import Batch, Dataset, Setup, Window
+
+if TYPE_CHECKING:
+    from kvproof.guest.workload import Batch, Dataset, Setup, Window
+else:
+
+    def __getattr__(name):
+        """Import numpy only once it is needed. A script's interpreter may not have it."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("kvproof.guest.workload"), name)
+
 
 __all__ = [
     "Batch",

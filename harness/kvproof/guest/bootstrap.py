@@ -1,4 +1,4 @@
-"""Starts a guest: `python bootstrap.py SPEC`, where SPEC is JSON.
+"""Starts a guest: `python bootstrap.py SPEC`, where SPEC is a `GuestSpec` or a `RankSpec` in JSON.
 
 It loads this folder as `kvproof.guest`, by path, so kvproof need not be installed, and none of the packages beside
 kvproof reach the target.
@@ -16,11 +16,15 @@ def main() -> None:
     package = types.ModuleType("kvproof")
     package.__path__ = [os.path.dirname(folder)]
     sys.modules["kvproof"] = package
-    spec = json.loads(sys.argv.pop(1))
 
-    from kvproof.guest import member, zygote
+    from kvproof.guest import fork_server, member
+    from kvproof.guest.protocol import control, lift
 
-    (member.launched if "world" in spec else zygote.serve)(spec)
+    spec = json.loads(sys.argv.pop(1), object_hook=lift)
+    if isinstance(spec, control.RankSpec):
+        member.launched(spec)
+    else:
+        fork_server.serve(spec)
 
 
 if __name__ == "__main__":

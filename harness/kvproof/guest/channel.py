@@ -1,4 +1,4 @@
-"""Messages between kvproof and a guest: a JSON header, then the raw bytes of its arrays."""
+"""Messages between kvproof and a guest: a JSON header, then the raw bytes of its numpy arrays, if it has any."""
 
 from __future__ import annotations
 
@@ -6,15 +6,19 @@ import io
 import json
 import socket
 import struct
+import sys
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
+from kvproof.guest.protocol import TAG, Message, lift, lower
+from kvproof.guest.protocol.control import Contact, Hello
+
+M = TypeVar("M", bound=Message)
 
 _LENGTHS = struct.Struct("<IQ")  # of the header, and of all the arrays
 _MAX_HEADER_BYTES = 1 << 28
 _MAX_ARRAY_BYTES = 1 << 32
-_ARRAY = "\0array"
+_ARRAY = "array"
 _UNHURRIED = getattr(socket, "MSG_MORE", 0)
 
 
@@ -40,15 +44,16 @@ class _Encoder(json.JSONEncoder):
         self._frames: list[bytes] = []
 
     def default(self, value: object) -> object:
+        np = None if isinstance(value, Message) else sys.modules.get("numpy")
+        if np is None or not isinstance(value, (np.ndarray, np.generic)):
+            return lower(value)
         if isinstance(value, np.generic):
             return value.item()
-        if not isinstance(value, np.ndarray):
-            raise TypeError(f"cannot send a {type(value).__name__}")
         plain = value if value.dtype.kind in "fiub" else value.astype(np.float32)  # bfloat16
         self._frames.append(plain.tobytes())
-        return {_ARRAY: [plain.dtype.str, plain.shape]}
+        return {TAG: _ARRAY, "dtype": plain.dtype.str, "shape": plain.shape}
 
-    def pack(self, message: object) -> list[bytes]:
+    def pack(self, message: Message) -> list[bytes]:
         """Return a message's bytes. Arrays are copied now, so that later writes to them do not show."""
         try:
             header = self.encode(message).encode()
@@ -59,21 +64,28 @@ class _Encoder(json.JSONEncoder):
 
 class _Decoder:
     def __init__(self) -> None:
-        self._json = json.JSONDecoder(object_hook=self._lower)
+        self._json = json.JSONDecoder(object_hook=self._lift)
         self._body = io.BytesIO()
 
-    def _lower(self, items: dict[str, Any]) -> Any:
-        if _ARRAY not in items:
+    def _lift(self, items: dict[str, Any]) -> object:
+        if TAG not in items:
             return Record(items)
-        dtype, shape = np.dtype(items[_ARRAY][0]), items[_ARRAY][1]
+        if items.get(TAG) != _ARRAY:
+            return lift(items)
+        import numpy as np
+
+        dtype, shape = np.dtype(items["dtype"]), items["shape"]
         size = dtype.itemsize
         for length in shape:
             size *= length
         return np.frombuffer(self._body.read(size), dtype).reshape(shape) if size else np.zeros(shape, dtype)
 
-    def unpack(self, header: bytes, body: bytes) -> Any:
+    def unpack(self, header: bytes, body: bytes) -> Message:
         with io.BytesIO(body) as self._body:
-            return self._json.raw_decode(header.decode())[0]
+            message = self._json.raw_decode(header.decode())[0]
+        if not isinstance(message, Message):
+            raise ValueError(f"a {type(message).__name__} in place of a message")
+        return message
 
 
 class Channel:
@@ -86,14 +98,14 @@ class Channel:
         self._received = bytearray()
         self._queued: list[bytes] = []
 
-    def queue(self, **message: object) -> None:
+    def queue(self, message: Message) -> None:
         """Hold a message back until the next `send` or `post`."""
         self._queued += self._encoder.pack(message)
 
-    def send(self, **message: object) -> None:
+    def send(self, message: Message) -> None:
         self._flush(self._encoder.pack(message), 0)
 
-    def post(self, **message: object) -> None:
+    def post(self, message: Message) -> None:
         """Send with no hurry, which saves waking the peer. It goes within 0.2 s, even if this process dies or hangs."""
         self._flush(self._encoder.pack(message), _UNHURRIED)
 
@@ -111,7 +123,7 @@ class Channel:
             raise EOFError
         self._received += chunk
 
-    def take(self) -> Any:
+    def take(self) -> Message | None:
         """Return the next message that has arrived whole, or None. Raises `ValueError` if it is malformed."""
         if len(self._received) < _LENGTHS.size:
             return None
@@ -126,7 +138,7 @@ class Channel:
         del self._received[: middle + array_bytes]
         return self._decoder.unpack(header, body)
 
-    def receive(self) -> Any:
+    def receive(self) -> Message:
         """Wait for the next message."""
         while True:
             message = self.take()
@@ -134,12 +146,19 @@ class Channel:
                 return message
             self.fill()
 
+    def expect(self, kind: type[M]) -> M:
+        """Wait for the next message. Raises `ValueError` if it is of another kind."""
+        message = self.receive()
+        if not isinstance(message, kind):
+            raise ValueError(f"expected the message {kind.__name__}, and got {type(message).__name__}")
+        return message
 
-def dial(address: str, port: int, token: str, **introduction: object) -> Channel:
+
+def dial(contact: Contact, number: int, rank: int) -> Channel:
     """Connect to kvproof. The token goes first and bare, so that nothing from a stranger is ever parsed."""
-    connection = socket.create_connection((address, port), timeout=60)
+    connection = socket.create_connection((contact.address, contact.port), timeout=60)
     connection.settimeout(None)
-    connection.sendall(token.encode())
+    connection.sendall(contact.token.encode())
     channel = Channel(connection)
-    channel.send(event="hello", **introduction)
+    channel.send(Hello(number, rank))
     return channel

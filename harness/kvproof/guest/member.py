@@ -8,14 +8,16 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 from kvproof.guest import vetting
-from kvproof.guest.channel import dial
+from kvproof.guest.channel import Channel, dial
 from kvproof.guest.contract import ContractError, Driver, Unobservable, World
 from kvproof.guest.players import lifecycle, single, store, training
 from kvproof.guest.players.session import Session, summarise
+from kvproof.guest.protocol import Message
+from kvproof.guest.protocol.control import LIFELINE, Broken, GuestSpec, RankSpec
+from kvproof.guest.protocol.play import Join, Joined, Played, PlayScenario, Raised, Skipped
 
 _PLAYERS = {
     "store": store.play,
@@ -48,55 +50,63 @@ def _is_ours(error: BaseException) -> bool:
     return innermost.startswith(_GUEST) and not innermost.startswith(os.path.join(_GUEST, "faults"))
 
 
-def _obey(session: Session, request: Any) -> None:
-    session.operation = None if request.do == "join" else -1
+def _join(session: Session) -> Joined:
+    session.operation = None
+    size = session.driver.join(session.world)
+    if isinstance(size, bool) or not hasattr(size, "__index__"):
+        raise ContractError(f"join() returned {size!r}, and the number of ranks is due")
+    return Joined(size.__index__())
+
+
+def _play_scenario(session: Session, request: PlayScenario) -> Played:
+    session.operation = -1
+    session.begin(request.folder)
     try:
-        if request.do == "join":
-            size = session.driver.join(session.world)
-            if isinstance(size, bool) or not hasattr(size, "__index__"):
-                raise ContractError(f"join() returned {size!r}, and the number of ranks is due")
-            session.channel.send(event="done", ranks=size)
-        else:
-            session.begin(request.folder)
-            try:
-                _PLAYERS[request.scenario.kind](session, request.scenario)
-            finally:
-                session.whereabouts.finish()
-            session.channel.send(event="done")
+        _PLAYERS[request.scenario.kind](session, request.scenario)
+    finally:
+        session.whereabouts.finish()
+    return Played()
+
+
+def _answer(session: Session, number: int, request: Message) -> Message:
+    try:
+        if isinstance(request, Join):
+            return _join(session)
+        if isinstance(request, PlayScenario):
+            return _play_scenario(session, request)
+        return Broken(number, f"a rank takes no {type(request).__name__}")
     except Unobservable as reason:
-        session.channel.send(event="unobservable", message=str(reason))
+        return Skipped(str(reason))
     except Exception as error:
         traceback.print_exc()
         sys.stderr.flush()
         if isinstance(error, ContractError):
-            session.channel.send(event="broken", message=f"the driver breaks the contract: {error}")
-        else:
-            event = "broken" if _is_ours(error) else "raised"
-            session.channel.send(event=event, operation=session.operation, message=summarise(error))
+            return Broken(number, f"the driver breaks the contract: {error}")
+        return Broken(number, summarise(error)) if _is_ours(error) else Raised(session.operation, summarise(error))
 
 
-def play(spec: Mapping[str, Any], driver: Driver, world: World, number: int) -> None:
+def play(spec: GuestSpec, driver: Driver, world: World, number: int) -> None:
     faulthandler.enable()
     if world.gpus:  # the bounds on rounding are those of float32, and some images turn TF32 on
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
-    channel = dial(*spec["contact"], number=number, rank=world.rank)
+    channel = dial(spec.contact, number, world.rank)
     try:
-        vetting.plant(spec["fault"])
+        vetting.plant(spec.fault)
         session = Session(channel, driver, driver.kvstores()[world.kvstore], world)
     except Exception as error:
-        channel.send(event="broken", message=f"cannot set the world up: {summarise(error)}")
+        channel.send(Broken(number, f"cannot set the world up: {summarise(error)}"))
         raise
-    if spec["launched"]:
-        threading.Thread(target=_exit_with, args=(dial(*spec["contact"], number=number, rank=-1),), daemon=True).start()
+    if spec.launched:
+        threading.Thread(target=_exit_with, args=(dial(spec.contact, number, LIFELINE),), daemon=True).start()
     try:
         while not session.lost_a_peer:
-            _obey(session, channel.receive())
+            channel.send(_answer(session, number, channel.receive()))
     except EOFError:
         pass
     os._exit(0)  # as a script would end on its error. In a ring, that is how the news of a death travels on.
 
 
-def _exit_with(lifeline: Any) -> None:
+def _exit_with(lifeline: Channel) -> None:
     """End a rank on another host, where kvproof cannot kill it, even if its main thread waits for ever."""
     try:
         lifeline.receive()
@@ -104,19 +114,17 @@ def _exit_with(lifeline: Any) -> None:
         os._exit(1)
 
 
-def assist(spec: Mapping[str, Any], driver: Driver, world: World, name: str) -> None:
-    vetting.plant(spec["fault"])
+def assist(spec: GuestSpec, driver: Driver, world: World, name: str) -> None:
+    vetting.plant(spec.fault)
     driver.serve(world, name)
 
 
-def launched(spec: Mapping[str, Any]) -> None:
+def launched(spec: RankSpec) -> None:
     """Be a rank that a launcher started."""
     rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), None)
     if rank is None:
         sys.exit(f"the launcher set none of {', '.join(_RANK_VARIABLES)}")
-    fields = dict(spec["world"])
-    if not os.path.isdir(fields["folder"]):
-        fields["folder"] = tempfile.gettempdir()
-    driver = vetting.load_driver(spec["driver"], launched=True)
+    world = spec.world if os.path.isdir(spec.world.folder) else replace(spec.world, folder=tempfile.gettempdir())
+    driver = vetting.load_driver(spec.guest.driver, launched=True)
     driver.preload()
-    play(spec, driver, World(rank=int(rank), ports=(), **fields), spec["number"])
+    play(spec.guest, driver, World(rank=int(rank), ports=(), **vars(world)), spec.number)

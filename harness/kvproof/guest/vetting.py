@@ -16,6 +16,7 @@ from typing import Any
 from kvproof.guest import cuda, features
 from kvproof.guest.contract import ContractError, Driver, KVStore, Stock, Store, Trainer, Unobservable
 from kvproof.guest.drivers import BUILT_IN
+from kvproof.guest.protocol.description import Described
 
 _REQUIRED = {
     "store": (Store, {"init": "keys, values", "push": "keys, values", "pull": "keys, outs"}),
@@ -142,8 +143,7 @@ def _gpus(driver: Driver) -> dict[str, Any]:
         return {"gpus": 0, "why_no_gpus": str(reason)}
 
 
-def describe(driver: Driver) -> dict[str, Any]:
-    """Return the fields of a `Description`."""
+def describe(driver: Driver) -> Described:
     kvstores = driver.kvstores()
     if not (isinstance(kvstores, Mapping) and kvstores and all(isinstance(v, KVStore) for v in kvstores.values())):
         raise ContractError(f"kvstores() returned {kvstores!r}, and a dict of names to kvproof.guest.KVStore is due")
@@ -155,9 +155,11 @@ def describe(driver: Driver) -> dict[str, Any]:
         isinstance(declared, (tuple, list)) and all(isinstance(e, type) and issubclass(e, Exception) for e in declared)
     ):
         raise ContractError(f"`refusal_types` is {declared!r}, and a tuple of exception classes is expected")
-    return {
-        "kvstores": {name: _offer(driver, kvstore) for name, kvstore in kvstores.items()},
-        **_gpus(driver),
-        "python": platform.python_version(),
-        "packages": {package: _version(package) for package in ("numpy", *driver.packages)},
-    }
+    return Described(
+        {
+            "kvstores": {name: _offer(driver, kvstore) for name, kvstore in kvstores.items()},
+            **_gpus(driver),
+            "python": platform.python_version(),
+            "packages": {package: _version(package) for package in ("numpy", *driver.packages)},
+        }
+    )

@@ -13,7 +13,7 @@ from kvproof.checks.evidence import CONTROLS, EFFECTS, combined
 from kvproof.checks.judges import Finding, judge
 from kvproof.checks.needs import reason_to_skip
 from kvproof.checks.registry import CHECKS
-from kvproof.execution.host import Host
+from kvproof.execution.target_process import TargetProcess
 from kvproof.guest.contract import Unobservable
 from kvproof.matrix.world_pool import WorldPool
 from kvproof.model.cell import Cell, Target, WorldKey
@@ -45,7 +45,7 @@ class Runner:
             gpus = ()  # or the framework would try those that it cannot use
         self._description = description if gpus is None else replace(description, gpus=len(gpus))
         self._seed = seed
-        self._host = Host(target, gpus=gpus)
+        self._host = TargetProcess(target, gpus=gpus)
         self._worlds = WorldPool(self._host, description, self._description.gpus)
         self._world: WorldKey | None = None
         self._hangs = 0

@@ -46,7 +46,7 @@ def _interpreter(spec: TargetSpec, folder: Path) -> str:
 
 def prepare(spec: TargetSpec, folder: Path) -> Prepared:
     """Build the target's environment if it has one, and ask it what it offers. Raises `CannotTell` if that fails."""
-    from kvproof.execution.host import Host
+    from kvproof.execution.target_process import TargetProcess
 
     driver = spec.target.driver
     target = replace(
@@ -54,5 +54,5 @@ def prepare(spec: TargetSpec, folder: Path) -> Prepared:
         python=_interpreter(spec, folder),
         driver=locate(driver, folder) if is_file_name(driver) else driver,
     )
-    with Host(target) as host:
+    with TargetProcess(target) as host:
         return Prepared(target, host.describe())

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvproof.execution.host import Host
 from kvproof.execution.removal import remove_tree
+from kvproof.execution.target_process import TargetProcess
 from kvproof.execution.world import World
 from kvproof.guest.contract import Unobservable
 from kvproof.model import store_scenario, training_scenario
@@ -32,7 +32,7 @@ def _spends_the_world(scenario: Scenario) -> bool:
 
 
 class WorldPool:
-    def __init__(self, host: Host, description: Description, gpus: int) -> None:
+    def __init__(self, host: TargetProcess, description: Description, gpus: int) -> None:
         self._host, self._description, self._gpus = host, description, gpus
         self._cells = itertools.count()
         self._open: dict[_Size, World] = {}

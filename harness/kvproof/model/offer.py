@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, convert, field
+
+from kvproof.guest.protocol.description import Described
 
 
 class Conventions(Struct, frozen=True, forbid_unknown_fields=True):
@@ -62,3 +64,8 @@ class Description(Struct, frozen=True, kw_only=True):
         if self.gpus >= required:
             return ""
         return f"The run requires {required} GPU(s), and {target} sees {self.gpus}. {self.why_no_gpus}".strip()
+
+
+def read_description(message: Described) -> Description:
+    """Raises `msgspec.ValidationError` where the driver declared a value that the contract does not allow."""
+    return convert(message.fields, Description)

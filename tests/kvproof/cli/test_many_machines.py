@@ -64,7 +64,7 @@ import os, signal
         if len(parts) == 4 and not os.path.exists(__file__ + ".done"):
             open(__file__ + ".done", "w").close()
             pid = os.getpid()
-            for _ in ("zygote", "keeper", "worker"):
+            for _ in ("fork server", "reaper", "worker"):
                 pid = int(open(f"/proc/{pid}/stat").read().rpartition(")")[2].split()[1])
             if b"exec(eval(" in open(f"/proc/{pid}/cmdline", "rb").read():
                 os.kill(pid, signal.SIGKILL)

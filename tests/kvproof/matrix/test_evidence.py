@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from kvproof.checks.registry import cells_of
-from kvproof.execution.host import Host
+from kvproof.execution.target_process import TargetProcess
 from kvproof.matrix.runner import Runner
 from kvproof.model.cell import Target, WorldKey
 from kvproof.model.errors import CannotTell
@@ -89,7 +89,7 @@ def result_of_cell(tmp_path):
     def run(cell_id, change="", scenario=None):
         (tmp_path / "driver.py").write_text(f"{DRIVER}\n{change}\n")
         target = Target(name="mine", driver=str(tmp_path / "driver.py"), python=sys.executable)
-        with Host(target) as host:
+        with TargetProcess(target) as host:
             description = host.describe()
         kvstore, devices, workers, _ = cell_id.split("/")
         cells = cells_of(WorldKey("mine", kvstore, int(devices[1:]), int(workers[1:])), description.kvstores[kvstore])

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from kvproof.execution.host import Host
+from kvproof.execution.target_process import TargetProcess
 from kvproof.matrix.runner import Runner
 from kvproof.model.cell import Cell, Target, WorldKey
 
@@ -65,7 +65,7 @@ def results(tmp_path):
             variables={"ON_PUSH": on_push, "ON_JOIN": on_join},
             deadline_s=deadline_s,
         )
-        with Host(target) as host:
+        with TargetProcess(target) as host:
             description = host.describe()
         with Runner(target, description, seed=0) as runner:
             return [runner.run(Cell(WorldKey("mine", kvstore, 2, 1), *cell)) for cell in cells]

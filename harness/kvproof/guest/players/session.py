@@ -14,6 +14,7 @@ import numpy as np
 from kvproof.guest.channel import Channel
 from kvproof.guest.contract import ContractError, Driver, KVStore, Unobservable, World
 from kvproof.guest.players.whereabouts import Whereabouts
+from kvproof.guest.protocol.play import AskTime, Dying, Go, Observed, Progress, Time, Waiting
 from kvproof.guest.refusal import why_not_a_refusal
 
 if TYPE_CHECKING:
@@ -47,10 +48,10 @@ class Session:
 
     def progress(self) -> None:
         """Say which operation is about to run, so that a crash or a hang can be placed."""
-        self.channel.post(event="at", operation=self.operation)
+        self.channel.post(Progress(self.operation))
 
     def observe(self, quantity: str, value: object, *, step: int = 0) -> None:
-        self.channel.queue(event="saw", operation=self.operation, step=step, quantity=quantity, value=value)
+        self.channel.queue(Observed(self.operation, step, quantity, value))
 
     def attempt(
         self, action: Callable[[], object], *, unknown_keys: Iterable[object] = (), sound_data: bool = False
@@ -73,12 +74,12 @@ class Session:
 
     def tick(self) -> int:
         """Return kvproof's logical time: later than every tick that any rank has been given."""
-        self.channel.send(event="tick")
-        return int(self.channel.receive().time)
+        self.channel.send(AskTime())
+        return self.channel.expect(Time).ticks
 
     def meet(self, _: Any = None) -> None:
-        self.channel.send(event="meet", operation=self.operation)
-        self.channel.receive()
+        self.channel.send(Waiting(self.operation))
+        self.channel.expect(Go)
 
     def delay(self, operation: Any) -> None:
         if operation.rank == self.world.rank:
@@ -87,8 +88,8 @@ class Session:
     def die(self, operation: Any) -> None:
         self.meet()
         if operation.rank == self.world.rank:
-            self.channel.send(event="dying")
-            self.channel.receive()
+            self.channel.send(Dying())
+            self.channel.expect(Go)
             os.kill(os.getpid(), signal.SIGKILL)
         self.meet()  # ends when the victim is gone
         self.lost_a_peer = True

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from kvproof.guest import cuda
 from kvproof.guest.channel import Channel
 from kvproof.guest.contract import ContractError, Unobservable, World
+from kvproof.guest.protocol.play import Located
 
 
 class Whereabouts:
@@ -24,7 +25,7 @@ class Whereabouts:
             if self._told.get(device, -1) != card:
                 self._told[device] = card
                 name = cuda.CPU if card is None else self._host + cuda.identity_of(card)
-                self._channel.post(event="held", device=device, card=name)
+                self._channel.post(Located(device, name))
 
     def note(self, ask: Callable[[], Mapping[int, int | None]]) -> None:
         """`ask` gives the card of some of this process's devices, as the driver sees it."""

@@ -6,27 +6,44 @@ In JSON a message is an object whose `$` names its class. One with an unknown na
 from __future__ import annotations
 
 import base64
-from typing import Any
+from typing import Any, ClassVar
 
 TAG = "$"
-_BYTES = "bytes"
+_BYTES, _DICT = "bytes", "dict"
+_SCALARS = frozenset([str, int, float, bool, type(None)])
 
 
 class Message:
     """Derive a dataclass from this. Its fields hold JSON's values, bytes, and other messages."""
 
+    namespace: ClassVar[str] = ""  # goes before the class's name in JSON, where names must be unique
+
     def __init_subclass__(cls) -> None:
-        if _KINDS.setdefault(cls.__name__, cls).__module__ != cls.__module__:
-            raise TypeError(f"two messages are named {cls.__name__}")
+        super().__init_subclass__()
+        if _KINDS.setdefault(cls.namespace + cls.__name__, cls).__module__ != cls.__module__:
+            raise TypeError(f"two messages are named {cls.namespace}{cls.__name__}")
 
 
 _KINDS: dict[str, type[Message]] = {}
 
 
+def _escaped(value: object) -> object:
+    """Wrap each dict that has the key `$`, so that it is not taken for a message."""
+    if isinstance(value, (list, tuple)):
+        return value if _SCALARS.issuperset(map(type, value)) else [_escaped(item) for item in value]
+    if isinstance(value, dict):
+        items = {key: _escaped(item) for key, item in value.items()}
+        return {TAG: _DICT, "items": list(items.items())} if TAG in items else items
+    return value
+
+
 def lower(value: object) -> dict[str, object]:
     """The `default` of a JSON encoder."""
     if isinstance(value, Message):
-        return {TAG: type(value).__name__, **vars(value)}
+        items: dict[str, object] = {TAG: value.namespace + type(value).__name__}
+        for name, item in vars(value).items():
+            items[name] = item if type(item) in _SCALARS else _escaped(item)
+        return items
     if isinstance(value, bytes):
         return {TAG: _BYTES, "base64": base64.b64encode(value).decode()}
     raise TypeError(f"cannot send a {type(value).__name__}")
@@ -38,6 +55,8 @@ def lift(items: dict[str, Any]) -> object:
         return items
     name = items.pop(TAG)
     try:
-        return base64.b64decode(items["base64"]) if name == _BYTES else _KINDS[name](**items)
+        if name == _BYTES:
+            return base64.b64decode(items["base64"])
+        return dict(items["items"]) if name == _DICT else _KINDS[name](**items)
     except (KeyError, TypeError) as error:
         raise ValueError(f"a malformed message {name!r}: {error}") from error

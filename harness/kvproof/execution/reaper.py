@@ -1,8 +1,8 @@
 """Runs one command, and ends it with all its descendants as soon as a pipe from the owner closes.
 
-    python -I -S keeper.py LIFELINE_FD[,HELD_FD...] COMMAND...
+    python -I -S reaper.py LIFELINE_FD[,HELD_FD...] COMMAND...
 
-The pipe closes however the owner ends, `kill -9` included. The keeper is a process of its own because a child that
+The pipe closes however the owner ends, `kill -9` included. The reaper is a process of its own because a child that
 is stopped, or stuck holding the GIL, cannot end itself. On Linux it adopts orphans, so a descendant that left its
 process group is found too. It exits with the command's status, or 128 + the signal that ended it. Until then it holds
 the other descriptors open, which keeps the owner's scratch folders from being swept too early.

@@ -6,9 +6,11 @@ import selectors
 import socket
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from kvproof.guest.channel import Channel, Record
+from kvproof.guest.channel import Channel
+from kvproof.guest.protocol import Message
+from kvproof.guest.protocol.control import FORK_SERVER, AboutWorld, Broken, Closed, Contact, Hello
 from kvproof.model.errors import CannotTell
 
 _SEND_TIMEOUT_S = 60
@@ -22,11 +24,16 @@ class _Line:
     rank: int = 0
 
 
-class Switchboard:
-    """Each world has a number; 0 is the zygote's. A message comes with its sender's `rank`, and "hello" with `channel`.
+class Delivery(NamedTuple):
+    """A message, with the rank and the connection that sent it."""
 
-    A connection that closes gives the message "closed".
-    """
+    message: Message
+    rank: int = 0
+    channel: Channel | None = None
+
+
+class MessageRouter:
+    """Has an inbox for each world, and one for the fork server. A connection that closes gives `Closed`."""
 
     def __init__(self, address: str) -> None:
         try:
@@ -34,11 +41,11 @@ class Switchboard:
         except OSError as error:
             raise CannotTell(f"cannot listen on {address}: {error}") from error
         self._token = secrets.token_hex(16)
-        self.contact = (address, self._listener.getsockname()[1], self._token)
+        self.contact = Contact(address, self._listener.getsockname()[1], self._token)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
-        self._inboxes: dict[int, deque[Any]] = {0: deque()}
-        self._last_number = 0
+        self._inboxes: dict[int, deque[Delivery]] = {FORK_SERVER: deque()}
+        self._last_number = FORK_SERVER
 
     def open_inbox(self) -> int:
         self._last_number += 1
@@ -52,7 +59,7 @@ class Switchboard:
             if key.data is not None and key.data.number == number:
                 self._hang_up(key.data)
 
-    def take(self, number: int, timeout_s: float) -> Any:
+    def take(self, number: int, timeout_s: float) -> Delivery | None:
         """Return a world's next message, or None. It may return None before the time is up."""
         inbox = self._inboxes[number]
         if not inbox:
@@ -86,13 +93,12 @@ class Switchboard:
         if not chunk or (whole and not hmac.compare_digest(line.token, self._token.encode())):
             raise EOFError
 
-    def _deliver(self, line: _Line, message: Any) -> None:
-        if message.event == "hello":
-            line.number, line.rank, message["channel"] = message.number, message.rank, line.channel
-        message["rank"] = line.rank
-        inbox = self._inboxes.get(message.get("number", line.number))
-        if inbox is not None:
-            inbox.append(message)
+    def _deliver(self, line: _Line, message: Message) -> None:
+        if isinstance(message, Hello):
+            line.number, line.rank = message.number, message.rank
+        number = message.number if isinstance(message, AboutWorld) else line.number
+        if number in self._inboxes:
+            self._inboxes[number].append(Delivery(message, line.rank, line.channel))
 
     def _read(self, line: _Line) -> None:
         try:
@@ -102,6 +108,10 @@ class Switchboard:
             line.channel.fill()
             for message in iter(line.channel.take, None):
                 self._deliver(line, message)
-        except (EOFError, OSError, ValueError):
+        except (EOFError, OSError):
             self._hang_up(line)
-            self._deliver(line, Record(event="closed"))
+            self._deliver(line, Closed())
+        except ValueError as error:
+            self._hang_up(line)
+            if line.number is not None:
+                self._deliver(line, Broken(line.number, f"one of the target's processes sent {error}"))

@@ -12,11 +12,23 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from kvproof.guest import cuda, member, ports, vetting
 from kvproof.guest.channel import Channel, dial
 from kvproof.guest.contract import ContractError, Driver, World
+from kvproof.guest.protocol.control import (
+    FORK_SERVER,
+    AboutWorld,
+    Broken,
+    Describe,
+    EndWorld,
+    Exited,
+    GuestSpec,
+    Ready,
+    StartWorld,
+    WorldEnded,
+)
 
 _CUDA_TOO_EARLY = (
     "it started CUDA on import, or in preload(), helpers() or variables(), and no process that is forked after that "
@@ -32,17 +44,23 @@ def _explain(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, error.__traceback__, limit=-4)).strip()
 
 
-class _Zygote:
-    def __init__(self, spec: Mapping[str, Any], channel: Channel, driver: Driver) -> None:
+class _Child(NamedTuple):
+    number: int  # of its world
+    name: str
+    rank: int | None  # None: a helper
+
+
+class _ForkServer:
+    def __init__(self, spec: GuestSpec, channel: Channel, driver: Driver) -> None:
         self._spec, self._channel, self._driver = spec, channel, driver
-        self._children: dict[int, tuple[int, str]] = {}  # pid -> world's number, member's name
+        self._children: dict[int, _Child] = {}  # by pid
         self._claims: dict[int, ports.Claim] = {}  # by world's number
         self._wakeups, self._notify = os.pipe()
         os.set_blocking(self._notify, False)
         signal.set_wakeup_fd(self._notify)
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
-    def _fork(self, request: Any, name: str, variables: Mapping[str, str], work: Callable[[], object]) -> None:
+    def _fork(self, child: _Child, log: str, variables: Mapping[str, str], work: Callable[[], object]) -> None:
         if type(self._driver).gpus is not Driver.gpus and cuda.is_started():
             raise ContractError(_CUDA_TOO_EARLY)
         variables = {key: str(value) for key, value in variables.items()}
@@ -52,7 +70,7 @@ class _Zygote:
         if pid:
             with contextlib.suppress(OSError):  # the child does the same, whichever runs first
                 os.setpgid(pid, pid)
-            self._children[pid] = (request.number, name)
+            self._children[pid] = child
             return
         status = 1
         try:
@@ -63,10 +81,10 @@ class _Zygote:
                 os.close(descriptor)
             for claim in self._claims.values():
                 claim.release()
-            log = os.open(request.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-            os.dup2(log, 1)
-            os.dup2(log, 2)
-            os.close(log)
+            output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            os.close(output)
             os.environ.update(variables)
             work()
             status = 0
@@ -80,29 +98,30 @@ class _Zygote:
                 sys.stderr.flush()
             os._exit(status)
 
-    def describe(self, request: Any) -> None:
+    def _describe(self, request: Describe) -> None:
         def work() -> None:  # in a child, since asking about GPUs spoils a process for forking
-            channel = dial(*self._spec["contact"], number=request.number, rank=0)
+            channel = dial(self._spec.contact, request.number, 0)
             try:
-                channel.send(event="done", description=vetting.describe(self._driver))
+                channel.send(vetting.describe(self._driver))
             except Exception as error:
-                channel.send(event="broken", message=_explain(error))
+                channel.send(Broken(request.number, _explain(error)))
             channel.receive()
 
-        self._fork(request, "rank 0", {}, work)
+        self._fork(_Child(request.number, "rank 0", 0), request.log, {}, work)
 
-    def start(self, request: Any) -> None:
+    def _start(self, request: StartWorld) -> None:
         claim = self._claims[request.number] = ports.Claim(request.world.ranks + 4)
-        world = World(rank=0, ports=claim.ports, **request.world)
+        world = World(rank=0, ports=claim.ports, **vars(request.world))
         for name, variables in self._driver.helpers(world).items():
-            self._fork(request, name, variables, partial(member.assist, self._spec, self._driver, world, name))
+            work = partial(member.assist, self._spec, self._driver, world, name)
+            self._fork(_Child(request.number, name, None), request.log, variables, work)
         for rank in range(world.ranks):
             own = replace(world, rank=rank)
             work = partial(member.play, self._spec, self._driver, own, request.number)
-            self._fork(request, f"rank {rank}", self._driver.variables(own), work)
+            self._fork(_Child(request.number, f"rank {rank}", rank), request.log, self._driver.variables(own), work)
 
-    def end(self, request: Any) -> None:
-        doomed = [pid for pid, (number, _) in self._children.items() if number == request.number]
+    def _end(self, request: EndWorld) -> None:
+        doomed = [pid for pid, child in self._children.items() if child.number == request.number]
         for pid in doomed:
             for kill in (os.killpg, os.kill):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -112,7 +131,7 @@ class _Zygote:
             del self._children[pid]
         if request.number in self._claims:
             self._claims.pop(request.number).release()
-        self._channel.send(event="ended", number=request.number)
+        self._channel.send(WorldEnded(request.number))
 
     def _reap(self) -> None:
         os.read(self._wakeups, 4096)
@@ -121,9 +140,22 @@ class _Zygote:
             if ended:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(pid, signal.SIGKILL)  # what it left behind
-                number, name = self._children.pop(pid)
+                child = self._children.pop(pid)
                 code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-                self._channel.send(event="exited", number=number, name=name, status=code)
+                self._channel.send(Exited(child.number, child.name, child.rank, code))
+
+    def _obey(self, request: AboutWorld) -> None:
+        try:
+            if isinstance(request, Describe):
+                self._describe(request)
+            elif isinstance(request, StartWorld):
+                self._start(request)
+            elif isinstance(request, EndWorld):
+                self._end(request)
+            else:
+                raise ValueError(f"a fork server takes no {type(request).__name__}")
+        except Exception as error:
+            self._channel.send(Broken(request.number, _explain(error)))
 
     def run(self) -> None:
         while True:
@@ -133,23 +165,21 @@ class _Zygote:
                 continue
             self._channel.fill()
             for request in iter(self._channel.take, None):
-                try:
-                    getattr(self, request.do)(request)
-                except Exception as error:
-                    self._channel.send(event="broken", number=request.number, message=_explain(error))
+                assert isinstance(request, AboutWorld)
+                self._obey(request)
 
 
-def serve(spec: Mapping[str, Any]) -> None:
-    channel = dial(*spec["contact"], number=0, rank=0)
+def serve(spec: GuestSpec) -> None:
+    channel = dial(spec.contact, FORK_SERVER, 0)
     try:
-        driver = vetting.load_driver(spec["driver"], launched=spec["launched"])
+        driver = vetting.load_driver(spec.driver, launched=spec.launched)
         driver.preload()
     except Exception as error:
-        channel.send(event="broken", number=0, message=_explain(error))
+        channel.send(Broken(FORK_SERVER, _explain(error)))
         channel.receive()
         return
     gc.freeze()  # a child's collector would otherwise copy every page of the framework
     gc.set_threshold(10_000)  # and would run many times while it reads one scenario
-    channel.send(event="ready", number=0)
+    channel.send(Ready())
     with contextlib.suppress(EOFError):
-        _Zygote(spec, channel, driver).run()
+        _ForkServer(spec, channel, driver).run()
