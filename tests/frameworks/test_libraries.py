@@ -7,15 +7,9 @@ from pathlib import Path
 
 import pytest
 
-<<<<<<< HEAD
 from kvproof.checks.check import CheckContext
 from kvproof.checks.registry import CHECKS, cells_of
 from kvproof.execution.target_process import TargetProcess
-=======
-from kvproof.checks.catalogue import CHECKS, cells_of
-from kvproof.checks.check import Stage
-from kvproof.execution.target_process import TargetProcess
->>>>>>> 3f81a86 (Type the control messages of the guest boundary, and give its modules plain names)
 from kvproof.guest import Unobservable
 from kvproof.matrix.runner import Runner
 from kvproof.model.cell import Target, WorldKey
