@@ -10,8 +10,6 @@ import inspect
 import typing
 from pathlib import Path
 
-from kvproof.script.study import JUDGES
-
 import kvref.__main__
 from kvproof import cli
 from kvproof.guest import faults, features
@@ -19,6 +17,7 @@ from kvproof.guest.drivers import BUILT_IN
 from kvproof.matrix.catalogue import all_checks
 from kvproof.model.offer import Conventions
 from kvproof.script.judges.finding import CAUSES
+from kvproof.script.study import JUDGES
 
 PINNED = Path(__file__).with_name("interface.txt")
 MODULES = ["kvref", "kvref.errors", "kvref.optimizer", "kvref.lr_scheduler", "kvproof.guest", "kvproof.script"]

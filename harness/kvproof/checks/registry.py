@@ -1,4 +1,4 @@
-"""Every check, and the invariants that they guard."""
+"""Every check of both flows, and the invariants that they guard. `causes.py` has what they can find."""
 
 from typing import NamedTuple
 
@@ -66,7 +66,27 @@ class Entry(NamedTuple):
     id: str
     invariants: tuple[str, ...]
     summary: str
-    contract: str
+    contract: str = ""
+
+
+# `script/verdicts.py` has the judge of each. Some share an id with a check of the matrix.
+_SCRIPT_CHECKS = (
+    Entry("protocol.completion", ("E3",), "On N devices the script neither hangs nor crashes."),
+    Entry("init.once", ("E4",), "The script builds its process group and its DDP wrapper once."),
+    Entry("replicas.start", ("C1",), "All ranks hold the same weights before the first step."),
+    Entry("replicas.drift", ("C2",), "The ranks' weights, optimizer states and learning rates never diverge."),
+    Entry(
+        "equivalence.gradient",
+        ("B1", "B2", "B3", "B4"),
+        "Each step's gradient is that of one device that has all the ranks' samples.",
+        "A replay on one device gets the ranks' samples, joined into one batch, and their weights before each step. "
+        "The gradients are compared before and after clipping.",
+    ),
+    Entry("counts.schedule", ("D2",), "The learning rate follows one device's schedule, by steps or by samples."),
+    Entry("data.coverage", ("H1",), "In each epoch the ranks together see every sample once, apart from padding."),
+    Entry("data.order", ("H2",), "Shuffled data has a new order in each epoch."),
+)
+SCRIPT_CHECKS = {entry.id: entry for entry in _SCRIPT_CHECKS}
 
 
 def all_checks() -> dict[str, Entry]:

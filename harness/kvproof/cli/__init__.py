@@ -21,8 +21,8 @@ from kvproof.model.errors import KvproofError, UsageError
 _COMMANDS = {
     "run": "run the matrix of checks and write the reports",
     "script": "check a PyTorch training script, unmodified",
-    "list": "list the checks, faults or targets",
-    "explain": "say what a check demands and how it provokes a failure",
+    "list": "list the checks, causes, faults or targets",
+    "explain": "say what a check demands, or what a cause means",
     "selftest": "plant every fault and confirm that a check catches it",
     "explore": "search for failures with generated scenarios",
     "replay": "play a scenario file again",

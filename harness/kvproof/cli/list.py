@@ -1,4 +1,4 @@
-"""`kvproof list`: the checks, the faults or the targets."""
+"""`kvproof list`: the checks, the causes, the faults or the targets."""
 
 import argparse
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ Row = dict[str, object]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("what", choices=("checks", "faults", "targets"), type=str.lower)
+    parser.add_argument("what", choices=("checks", "causes", "faults", "targets"), type=str.lower)
     parser.add_argument("--json", action="store_true", help="print a JSON list of objects")
     add_config_flag(parser.add_argument)
 
@@ -20,6 +20,13 @@ def _checks() -> Iterator[Row]:
 
     for entry in all_checks().values():
         yield {"id": entry.id, "invariants": entry.invariants, "summary": entry.summary}
+
+
+def _causes() -> Iterator[Row]:
+    from kvproof.checks.causes import CAUSES
+
+    for cause in CAUSES:
+        yield {"name": cause.name, "flow": cause.flow, "summary": cause.meaning}
 
 
 def _faults() -> Iterator[Row]:
@@ -48,7 +55,8 @@ def _targets(config_file: str | None) -> Iterator[Row]:
 def main(arguments: argparse.Namespace) -> int:
     from kvproof.report.text import one_line
 
-    rows = list({"checks": _checks(), "faults": _faults(), "targets": _targets(arguments.config)}[arguments.what])
+    kinds = {"checks": _checks(), "causes": _causes(), "faults": _faults(), "targets": _targets(arguments.config)}
+    rows = list(kinds[arguments.what])
     if arguments.json:
         print(to_json(rows, indent=2))
         return 0

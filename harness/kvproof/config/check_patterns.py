@@ -1,7 +1,7 @@
 """Patterns that choose checks, read against the registry."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from kvproof.config import values
 from kvproof.config.patterns import check_matches
@@ -11,20 +11,21 @@ def without_variant(pattern: str) -> str:
     return re.sub(r"\[[^\[\]]*\]", "", pattern.removeprefix("!"))
 
 
-def checks_matching(pattern: str, place: str) -> list[str]:
-    """Return the ids that a pattern covers, whatever its variant. Raises `UsageError` if there is none."""
-    from kvproof.checks.registry import all_checks
-
-    checks, stem = all_checks(), without_variant(pattern)
+def checks_matching(pattern: str, place: str, checks: Sequence[str], other_names: Sequence[str] = ()) -> list[str]:
+    """Return the checks that a pattern covers, whatever its variant. Raises `UsageError` if there is none."""
+    stem = without_variant(pattern)
     if found := [check for check in checks if check_matches(stem, check)]:
         return found
-    families: Iterable[str] = (name.partition(".")[0] + ".*" * ("." in stem) for name in checks)
-    raise values.unknown(place, "check", stem, [*checks, *families])
+    wildcard = ".*" if "." in stem else ""
+    families = [name.partition(".")[0] + wildcard for name in checks]
+    raise values.unknown(place, "check or cause" if other_names else "check", stem, [*checks, *families, *other_names])
 
 
 def check_patterns(value: object, place: str) -> tuple[str, ...]:
-    """Read a list of patterns, each of which covers a check that exists."""
+    """Read a list of patterns, each of which covers a check of the matrix."""
+    from kvproof.checks.registry import all_checks
+
     found = values.patterns(value, place, may_exclude=True)
     for pattern in found:
-        checks_matching(pattern, place)
+        checks_matching(pattern, place, list(all_checks()))
     return found

@@ -1,4 +1,4 @@
-"""The config, `kvproof*.toml`. docs/config.md describes it."""
+"""The matrix that a config, `kvproof*.toml`, describes. docs/config.md describes it."""
 
 import glob
 import os
@@ -14,12 +14,10 @@ from kvproof.config import values
 from kvproof.config.check_patterns import check_patterns
 from kvproof.config.known import KnownFailure
 from kvproof.config.targets import Axes, TargetSpec, is_file_name, locate
-from kvproof.config.toml_file import read_toml
+from kvproof.config.toml_file import find_file, read_format, read_toml
 from kvproof.model.cell import MAX_DEVICES, MAX_WORKERS, NOTEBOOK_TARGET, Target
 from kvproof.model.errors import UsageError
 
-FORMAT = 1
-DEFAULT_FILE = "kvproof.toml"
 _MAX_GPUS = 1024
 
 
@@ -180,11 +178,6 @@ def _notebooks(value: object, place: str, *, folder: Path) -> tuple[str, ...]:
     return tuple(dict.fromkeys(files))
 
 
-def _format(value: object, place: str) -> None:
-    if (found := values.whole_number(value, place, least=1)) > FORMAT:
-        raise UsageError(f"{place}: this config has format {found}, and this kvproof reads up to {FORMAT}. Upgrade it.")
-
-
 def has_matrix(path: Path) -> bool:
     """Say whether a config is more than the settings of `kvproof script`."""
     return set(map(values.fold, read_toml(path))) - {"format"} != {"script"}
@@ -195,7 +188,7 @@ def load_config(path: Path) -> Config:
     file = Path(os.path.abspath(path))
     readers: dict[str, values.Reader] = {
         **AXIS_READERS,
-        "format": _format,
+        "format": read_format,
         "name": lambda value, place: "" if value == "" else values.text(value, place),
         "seed": values.whole_number,
         "require_gpus": read_gpu_count,
@@ -215,6 +208,5 @@ def load_config(path: Path) -> Config:
 
 def find_config(named: str | None) -> Config:
     """Load the config that is named, else `kvproof.toml` in the current folder, else give the defaults."""
-    if named is not None:
-        return load_config(Path(named, DEFAULT_FILE) if os.path.isdir(named) else Path(named))
-    return load_config(Path(DEFAULT_FILE)) if os.path.lexists(DEFAULT_FILE) else Config()
+    path = find_file(named)
+    return Config() if path is None else load_config(path)

@@ -1,14 +1,37 @@
-"""Reads a TOML file as editors save it."""
+"""Finds the config, and reads it as editors save it. Both `kvproof run` and `kvproof script` start here."""
 
 import codecs
+import os
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
+from kvproof.config import values
 from kvproof.model.errors import UsageError
 
+FORMAT = 1
+DEFAULT_FILE = "kvproof.toml"
 _MAX_BYTES = 4 << 20
+
+
+def find_file(named: str | None) -> Path | None:
+    """Return the config that is named, by itself or by its folder, else the current folder's, if it has one."""
+    if named is not None:
+        return Path(named, DEFAULT_FILE) if os.path.isdir(named) else Path(named)
+    return Path(DEFAULT_FILE) if os.path.lexists(DEFAULT_FILE) else None
+
+
+def read_format(value: object, place: str) -> None:
+    if (found := values.whole_number(value, place, least=1)) > FORMAT:
+        raise UsageError(f"{place}: this config has format {found}, and this kvproof reads up to {FORMAT}. Upgrade it.")
+
+
+def read_section(path: Path, name: str) -> object:
+    """Return one table of a config, or an empty one. Of the rest, only the format's number is read."""
+    readers: dict[str, values.Reader] = {"format": read_format, name: values.table}
+    own = {key: value for key, value in read_toml(path).items() if values.fold(key) in readers}
+    return values.fields(own, f"{path}: ", readers).get(name, {})
 
 
 def read_toml(path: Path) -> dict[str, Any]:

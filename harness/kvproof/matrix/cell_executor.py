@@ -18,6 +18,7 @@ from kvproof.matrix.targets import Prepared, prepare
 from kvproof.model.cell import NOTEBOOK_CHECK, Cell, WorldKey
 from kvproof.model.device_mode import mode_of
 from kvproof.model.errors import CannotTell
+from kvproof.model.finding import with_finding
 from kvproof.model.offer import Description
 from kvproof.model.passing import Pass, conclude
 from kvproof.model.record import Result
@@ -157,4 +158,4 @@ class CellExecutor:
             device_mode=mode_of(cards, devices),
             duration_s=round(time.monotonic() - started, 3),
         )
-        return Outcome(conclude(blank, found) if isinstance(found, Pass) else replace(blank, **found))
+        return Outcome(conclude(blank, found) if isinstance(found, Pass) else with_finding(blank, found))

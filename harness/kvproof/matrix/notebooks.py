@@ -16,6 +16,7 @@ from kvproof.execution.scratch import scratch_folder
 from kvproof.matrix import notebook_gpus
 from kvproof.matrix.gpus import LOCKS_VARIABLE
 from kvproof.model.errors import CannotTell
+from kvproof.model.finding import Finding
 from kvproof.model.passing import Pass
 
 # What a user's shell or pytest run may have set for itself, and must not reach the pytest that runs nbval.
@@ -53,8 +54,8 @@ def _variables(devices: int, gpus: Sequence[str], simulate: bool) -> dict[str, s
 
 def validate(
     notebook: Path, *, devices: int, gpus: Sequence[str], simulate: bool, deadline_s: float
-) -> tuple[dict[str, Any] | Pass, tuple[str, ...]]:
-    """Run a notebook. Return a pass or the fields of a failure, and the cards that its kernel used.
+) -> tuple[Finding | Pass, tuple[str, ...]]:
+    """Run a notebook. Return a pass or a failure, and the cards that its kernel used.
 
     Raises `CannotTell` if nbval gave no verdict.
     """
@@ -74,9 +75,9 @@ def validate(
     if "compared" in found:
         return Pass(found["compared"], tuple(found["needed"])), cards
     if "verdict" in found:
-        return found, cards
+        return Finding(**found), cards
     if status is None and found:
         message = f"{notebook.name} did not finish within {deadline_s:g} s (notebook_deadline_s)."
-        return found | {"verdict": "fail", "cause": "hung", "message": message}, cards
+        return Finding("fail", "hung", message, found["where"]), cards
     how = f"did not start within {deadline_s:g} s" if status is None else processes.describe_exit(status)
     raise CannotTell(f"nbval {how}, with no verdict on {notebook.name}:\n{output[-1500:]}")

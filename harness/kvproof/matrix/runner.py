@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kvproof.checks.check import CheckContext
 from kvproof.checks.controls import control_of
 from kvproof.checks.evidence import CONTROLS, EFFECTS, combined
-from kvproof.checks.judges import Finding, judge
+from kvproof.checks.judges import judge
 from kvproof.checks.needs import reason_to_skip
 from kvproof.checks.registry import CHECKS
 from kvproof.execution.target_process import TargetProcess
@@ -19,6 +19,7 @@ from kvproof.matrix.world_pool import WorldPool
 from kvproof.model.cell import Cell, Target, WorldKey
 from kvproof.model.device_mode import mode_of
 from kvproof.model.errors import CannotTell, Inconclusive
+from kvproof.model.finding import Finding, with_finding
 from kvproof.model.history import History
 from kvproof.model.offer import Description
 from kvproof.model.passing import Pass, conclude
@@ -134,7 +135,7 @@ class Runner:
         cards = tuple(held[device] for device in sorted(held))
         blank = replace(blank, cards=cards, device_mode=mode_of(cards, plays[0].devices * plays[0].workers))
         if isinstance(found, Finding):
-            return replace(blank, verdict="fail", plays=(found.cause,), output=histories[-1].output, **vars(found))
+            return replace(with_finding(blank, found), plays=(found.cause or "",), output=histories[-1].output)
         demands = [Pass({}, tuple(kind for kind in EFFECTS if kind in found.compared))] if strict else []
         if check := CHECKS.get(blank.check):
             demands.append(Pass(dict.fromkeys(check.wants, 0), check.needs))

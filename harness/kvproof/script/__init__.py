@@ -2,12 +2,12 @@
 
 import os
 import shlex
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from kvproof.config.script import DEFAULTS, read_script_keywords
 from kvproof.model.record import RunRecord, exit_status
-from kvproof.script.request import DEFAULT_DEADLINE_S, DEFAULT_DEVICES, DEFAULT_STEPS, Request
+from kvproof.script.request import Request
 
 __all__ = ["assert_passes", "check"]
 
@@ -18,13 +18,13 @@ def check(
     module: bool = False,
     arguments: Sequence[object] = (),
     python: str | os.PathLike[str] | None = None,
-    devices: int | Sequence[int] = DEFAULT_DEVICES,
-    steps: int = DEFAULT_STEPS,
+    devices: int | Sequence[int] = DEFAULTS.devices,
+    steps: int = DEFAULTS.steps,
     seed: int = 0,
     cpu: bool = False,
     allow_writes: bool = False,
     allow_unprotected: bool = False,
-    deadline_s: float = DEFAULT_DEADLINE_S,
+    deadline_s: float = DEFAULTS.deadline_s,
     intended: Mapping[str, str] | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> RunRecord:
@@ -37,20 +37,19 @@ def check(
     from kvproof.script.interpreter import Interpreter
     from kvproof.script.run import run_checks
 
-    request = Request(
-        script=os.fspath(script),
-        module=module,
-        arguments=shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments)),
-        python=sys.executable if python is None else os.fspath(python),
-        devices=[devices] if isinstance(devices, int | str) else devices,
+    options = read_script_keywords(
+        python=None if python is None else os.fspath(python),
+        devices=devices if isinstance(devices, int | str) else list(devices),
         steps=steps,
         seed=seed,
-        cpu=cpu,
-        allow_writes=allow_writes,
-        allow_unprotected=allow_unprotected,
+        cpu=bool(cpu),
+        allow_writes=bool(allow_writes),
+        allow_unprotected=bool(allow_unprotected),
         deadline_s=deadline_s,
-        intended=intended or {},
+        intended={cause: str(reason).strip() or "intended" for cause, reason in (intended or {}).items()},
     )
+    words = shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments))
+    request = Request(script=os.fspath(script), module=module, arguments=words, **options)
     if out is not None:
         retract(Path(out))
     with Interpreter(request) as interpreter:

@@ -1,31 +1,15 @@
-"""What to check and how, settled and vetted once."""
+"""What to check and how."""
 
 import os
 import re
 import shlex
 import shutil
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from msgspec import Struct
-
+from kvproof.config.script import ScriptOptions, flags_of
 from kvproof.model.errors import UsageError
 from kvproof.model.record import REPLAY_OUT
-from kvproof.script.judges.finding import CAUSES
-
-MAX_DEVICES = 16
-MAX_STEPS = 1000
-MAX_SEED = 2**31 - 1
-DEFAULT_DEVICES = (2,)
-DEFAULT_STEPS = 20
-DEFAULT_DEADLINE_S = 600.0
-
-
-def _whole(value: object, name: str, least: int, most: int) -> int:
-    if type(value) is not int or not least <= value <= most:
-        raise UsageError(f"{name}: {value!r} is not a whole number from {least} to {most}")
-    return value
 
 
 def _script(script: str, *, module: bool) -> str:
@@ -50,47 +34,27 @@ def _interpreter(python: str) -> str:
     return os.path.abspath(found)  # not resolved: the link's place selects the virtual environment
 
 
-class Request(Struct, kw_only=True):
-    """Raises `UsageError` for anything that is wrong, before the script runs."""
+class Request(ScriptOptions, kw_only=True):
+    """A script with options that `config/script.py` has read. Raises `UsageError` if they cannot be run here."""
 
     script: str  # a file, or with `module` a dotted name
     module: bool = False
     arguments: Sequence[str] = ()
-    python: str = sys.executable
-    devices: Sequence[int] = DEFAULT_DEVICES
-    steps: int = DEFAULT_STEPS
-    seed: int = 0
-    cpu: bool = False
-    allow_writes: bool = False
-    allow_unprotected: bool = False
-    deadline_s: float = DEFAULT_DEADLINE_S
-    intended: Mapping[str, str] = {}  # cause -> reason
 
     def __post_init__(self) -> None:
         self.script, self.python = _script(self.script, module=self.module), _interpreter(self.python)
-        self.devices = sorted({_whole(count, "devices", 1, MAX_DEVICES) for count in self.devices} - {1})
+        self.devices = sorted(set(self.devices) - {1})
         if not self.devices:
             raise UsageError("devices: name a count of 2 or more. One device is always run, to compare with.")
-        _whole(self.steps, "steps", 1, MAX_STEPS)
-        _whole(self.seed, "seed", 0, MAX_SEED)
-        if not self.deadline_s > 0:
-            raise UsageError(f"deadline_s: {self.deadline_s!r} is not a number of seconds above 0")
-        for cause in self.intended:
-            if cause not in CAUSES:
-                raise UsageError(f"intended: there is no cause {cause!r}. The causes are {', '.join(CAUSES)}.")
 
     @property
     def name(self) -> str:
         return self.script if self.module else os.path.basename(self.script)
 
-    def command(self, devices: int) -> str:
+    def replay_command(self, devices: int) -> str:
         """Return the command line that checks one device count again."""
-        words = ["kvproof", "script", *(["-m"] * self.module), self.script]
-        words += ["--devices", str(devices), "--steps", str(self.steps)]
-        words += ["--python", self.python] * (self.python != sys.executable)
-        words += ["--seed", str(self.seed)] * bool(self.seed)
-        words += ["--deadline", f"{self.deadline_s:g}"] * (self.deadline_s != DEFAULT_DEADLINE_S)
-        words += ["--cpu"] * self.cpu + ["--allow-writes"] * self.allow_writes
-        words += ["--allow-unprotected"] * self.allow_unprotected
-        words += ["--out", REPLAY_OUT]
-        return shlex.join([*words, *(["--", *self.arguments] if self.arguments else [])])
+        words = ["-m", self.script] if self.module else [self.script]
+        words += [*flags_of(self, devices=devices, steps=self.steps), "--out", REPLAY_OUT]
+        if self.arguments:
+            words += ["--", *self.arguments]
+        return shlex.join(["kvproof", "script", *words])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
+from kvproof.config.script import MAX_STEPS
 from kvproof.execution.machine import begin_run
 from kvproof.model.record import Result, RunRecord, TargetEnvironment
 from kvproof.script import launch
@@ -14,7 +15,7 @@ from kvproof.script.interpreter import Interpreter
 from kvproof.script.judges import completion, schedule
 from kvproof.script.judges.finding import NeedsPatience, NeedsRankReplays, Outcome
 from kvproof.script.recording import Trace
-from kvproof.script.request import MAX_STEPS, Request
+from kvproof.script.request import Request
 from kvproof.script.runner import ScriptRunner
 from kvproof.script.trial import Trial
 from kvproof.script.verdicts import COMPLETION, JUDGES, Verdicts, consult, stops_the_rest

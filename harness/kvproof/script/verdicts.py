@@ -9,10 +9,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from kvproof.model.device_mode import mode_of
+from kvproof.model.finding import Finding, with_finding
 from kvproof.model.passing import Pass, conclude
 from kvproof.model.record import WORST_FIRST, Result, Verdict
 from kvproof.script.judges import completion, data, gradient, lifecycle, order, replicas, schedule
-from kvproof.script.judges.finding import Finding, NeedsMore, Note, Outcome, skipped, some
+from kvproof.script.judges.finding import NeedsMore, Note, Outcome, skipped, some
 from kvproof.script.request import Request
 from kvproof.script.trial import Trial
 
@@ -121,22 +122,13 @@ class Verdicts:
             cards=trial.places,
             check=check,
             verdict="error",
-            replay=request.command(trial.devices),
+            replay=request.replay_command(trial.devices),
         )
 
     def _found(self, check: str, finding: Finding) -> Result:
+        result = with_finding(self._blank(check), finding)
         return replace(
-            self._blank(check),
-            verdict=self._verdict(finding),
-            cause=finding.cause,
-            message=finding.message,
-            where=finding.where,
-            seen=finding.seen,
-            due=finding.due,
-            pattern=finding.pattern,
-            series=finding.series,
-            notice=self._request.intended.get(finding.cause or "", ""),
-            output=finding.output,
+            result, verdict=self._verdict(finding), notice=self._request.intended.get(result.cause or "", "")
         )
 
 

@@ -1,1 +1,1 @@
-"""The commands built on the matrix: selftest, explore, bisect, doctor and replay."""
+"""The commands built on the matrix: selftest, explore, bisect, doctor, replay and explain."""

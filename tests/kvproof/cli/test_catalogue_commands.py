@@ -1,6 +1,7 @@
 import json
 
-from kvproof.checks.registry import CHECKS
+from kvproof.checks.causes import CAUSES
+from kvproof.checks.registry import CHECKS, SCRIPT_CHECKS
 
 
 def test_every_check_is_listed_and_explained(kvproof):
@@ -25,3 +26,19 @@ def test_faults_and_targets_are_listed(kvproof):
     assert {"reference", "mxnet", "torch"} <= {
         row["name"] for row in json.loads(kvproof("list", "targets", "--json").out)
     }
+
+
+def test_explain_knows_a_script_s_checks_and_gives_both_meanings_of_a_shared_id(kvproof):
+    for check in SCRIPT_CHECKS.values():
+        explained = kvproof("explain", f"train.py/script/d2/w1/{check.id}").out
+        assert check.summary in explained
+        assert ("Run it: kvproof run" in explained) == (check.id in CHECKS)
+    assert "mean-of-means: Each rank" in kvproof("explain", "equivalence").out
+
+
+def test_causes_are_listed_and_explained(kvproof):
+    assert len(json.loads(kvproof("list", "causes", "--json").out)) == len(CAUSES)
+    both = kvproof("explain", "Same_Order").out
+    assert "[[known]]" in both and "[script.intended]" in both
+    assert "was not judged" in kvproof("explain", "gradients-not-judged").out
+    assert "Did you mean 'mean-of-means'?" in kvproof("explain", "mean-of-mean").err

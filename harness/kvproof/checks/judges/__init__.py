@@ -10,16 +10,15 @@ import numpy as np
 
 from kvproof.checks.evidence import SETTINGS, combined
 from kvproof.checks.judges import lifecycle, stock, store, training
-from kvproof.checks.judges.finding import CutShort, Finding, evidence
+from kvproof.checks.judges.observations import CutShort, evidence
 from kvproof.model.errors import CannotTell
+from kvproof.model.finding import Finding
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
 from kvproof.model.passing import Pass
 from kvproof.model.scenario import LifecycleScenario, Play, Scenario, SettingScenario, StockScenario
 from kvproof.model.store_scenario import Call, StoreScenario
 from kvproof.model.training_scenario import TrainingScenario
-
-__all__ = ["Finding", "judge"]
 
 
 def _judge_setting(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
@@ -33,7 +32,7 @@ def _judge_setting(play: Play, history: History, offer: Capabilities) -> Finding
         if single != here:
             where = f"{play.scenario.name} on rank {rank}"
             message = f"{where} is {here!r} when left unset, and {single!r} on the single-device path"
-            return Finding("default-differs", message, where, repr(here), repr(single))
+            return Finding("fail", "default-differs", message, where, repr(here), repr(single))
         if single not in ("", [], {}):
             values += 1
     return Pass({SETTINGS: values})
@@ -57,13 +56,13 @@ def _activity(scenario: Scenario, rank: int, operation: int | None) -> str:
 def _mishap(play: Play, history: History) -> Finding:
     mishap = history.mishaps[0]
     if mishap.rank is None:
-        return Finding(mishap.cause, mishap.message)
+        return Finding("fail", mishap.cause, mishap.message)
     activity = _activity(play.scenario, mishap.rank, mishap.operation)
     what = f"rank {mishap.rank} raised {mishap.message}" if mishap.cause == "raised" else mishap.message
     if mishap.operation is not None:
         doubt = history.observations.get(Place(mishap.operation, 0, mishap.rank, "no refusal"))
         what += f". That is no refusal: {doubt}" if doubt else ""
-    return Finding(mishap.cause, f"in {activity}: {what}", f"rank {mishap.rank}, {activity}")
+    return Finding("fail", mishap.cause, f"in {activity}: {what}", f"rank {mishap.rank}, {activity}")
 
 
 def _compare(plays: Sequence[Play], histories: Sequence[History], offer: Capabilities) -> Finding | Pass:

@@ -3,8 +3,9 @@
 from collections import Counter
 from itertools import pairwise, zip_longest
 
-from kvproof.checks.judges.finding import Finding, evidence
+from kvproof.checks.judges.observations import evidence
 from kvproof.model.errors import CannotTell
+from kvproof.model.finding import Finding
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
 from kvproof.model.training_scenario import Batch, Fit, Pass, Refit, Window
@@ -69,7 +70,7 @@ def judge_coverage(epochs: list[Epoch], fit: Fit, offer: Capabilities) -> Findin
         cause = "samples-dropped" if len(times) < distinct else "samples-repeated"
         seen, owed = f"{times.total()} served, {len(times)} distinct", f"{due} served, {distinct} distinct"
         message = f"epoch {number} did not serve each of {fit.samples} samples once, apart from declared padding"
-        return Finding(cause, message, f"epoch {number}", seen, owed, pattern)
+        return Finding("fail", cause, message, f"epoch {number}", seen, owed, pattern)
     return None
 
 
@@ -79,18 +80,20 @@ def judge_order(epochs: list[Epoch], fit: Fit) -> Finding | None:
         unsorted = [replica for replica, own in enumerate(order) if own != sorted(own)]
         if fit.shuffle and not unsorted:
             message = f"shuffling was asked for, and epoch {number} came in order"
-            return Finding("not-shuffled", message, f"epoch {number}", _listed(order[0]), "a shuffled order")
+            return Finding("fail", "not-shuffled", message, f"epoch {number}", _listed(order[0]), "a shuffled order")
         if not fit.shuffle and unsorted:
             where, own = f"epoch {number}, replica {unsorted[0]}", order[unsorted[0]]
             message = f"no shuffling was asked for, and {where} was shuffled"
-            return Finding("shuffled", message, where, _listed(own), _listed(sorted(own)))
+            return Finding("fail", "shuffled", message, where, _listed(own), _listed(sorted(own)))
     for number, (earlier, later) in enumerate(pairwise(orders), 2):
         if fit.shuffle and earlier == later:
             message, pattern = (
                 f"epoch {number} repeats the order of the one before",
                 "the sampler is not told the epoch",
             )
-            return Finding("same-order", message, f"epoch {number}", _listed(later[0]), "another order", pattern)
+            return Finding(
+                "fail", "same-order", message, f"epoch {number}", _listed(later[0]), "another order", pattern
+            )
     return None
 
 
@@ -121,5 +124,5 @@ def judge_position(served_epochs: list[Epoch], resumed_epochs: list[Epoch], refi
                 shown = [_listed(list(batch.samples)) or "no batch" for batch in (one, other)]
                 pattern = _reading(resumed, due, _passes(served_epochs, accumulation))
                 message = f"{where} is not the one that the uninterrupted run served"
-                return Finding("position-lost", message, where, shown[0], shown[1], pattern)
+                return Finding("fail", "position-lost", message, where, shown[0], shown[1], pattern)
     return None

@@ -10,8 +10,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from kvproof.checks.judges.compare import factor, lost_precision, mismatch, not_finite, world_sizes, wrong_tail
-from kvproof.checks.judges.finding import CutShort
 from kvproof.checks.judges.guesses import Guess, Scene, guesses, without
+from kvproof.checks.judges.observations import CutShort
 from kvproof.checks.judges.timeline import Moment, Point, moments, series_through
 from kvproof.guest import recipes
 from kvproof.model import training_scenario as ops

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from kvproof.checks.evidence import RESOURCES, SUMS, combined
-from kvproof.checks.judges.finding import Finding, evidence
+from kvproof.checks.judges.observations import evidence
+from kvproof.model.finding import Finding
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
 from kvproof.model.passing import Pass
@@ -15,7 +16,9 @@ def _built_again(held: Mapping[str, int], limit: Mapping[str, int], where: str, 
         if count > limit[name]:
             message = f"{where} holds {count} {name}, and {limit[name]} {why}"
             pattern = "the communication layer was built again"
-            return Finding("initialised-twice", message, where, f"{count} {name}", f"at most {limit[name]}", pattern)
+            return Finding(
+                "fail", "initialised-twice", message, where, f"{count} {name}", f"at most {limit[name]}", pattern
+            )
     return None
 
 
@@ -38,10 +41,12 @@ def _judge_rank(
         where = f"rank {rank} after {', '.join(calls[: index + 1])}"
         error = evidence(history, Place(index, 0, rank, "refusal"))
         if error is not None and not (called and "strict_entry" in offer.features):
-            return Finding("raised", f"{where} raised {error}", where)
+            return Finding("fail", "raised", f"{where} raised {error}", where)
         probe, due = evidence(history, Place(index, 0, rank, "probe")), ranks * (ranks + 1) // 2
         if probe != due:
-            return Finding("wrong-sum", f"{where}: a sum over the ranks is wrong", where, f"{probe:g}", str(due))
+            return Finding(
+                "fail", "wrong-sum", f"{where}: a sum over the ranks is wrong", where, f"{probe:g}", str(due)
+            )
         before, held = held, evidence(history, Place(index, 0, rank, "held"))
         finding = _built_again(held, before, where, "before this repeated call") if name in called else None
         if ranks > 1:  # a lone rank's own number comes back from a job that does not exist, too

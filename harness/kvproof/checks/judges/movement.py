@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from kvproof.checks.judges.compare import show
-from kvproof.checks.judges.finding import Finding
 from kvproof.checks.judges.timeline import Moment
 from kvproof.guest.workload import FOREIGN_OFFSET
 from kvproof.model.errors import CannotTell
+from kvproof.model.finding import Finding
 from kvproof.oracle.training import Update
 
 _Weights = Mapping[str, Any]
@@ -35,10 +35,16 @@ def _judge(update: Update, before: Sequence[_Weights], after: Sequence[_Weights]
                 raise CannotTell(f"the driver breaks the contract: weights() lacks {name!r} of shape {shape}")
             where, actual = f"{when}, weights of {name!r}, replica {replica}", show(later[name])
             if not np.isfinite(later[name]).all():
-                return Finding("non-finite", f"{where}: they are not finite", where, actual, "finite values")
+                return Finding("fail", "non-finite", f"{where}: they are not finite", where, actual, "finite values")
             if np.array_equal(later[name], earlier.get(name, ())):
                 return Finding(
-                    "wrong-update", f"{where}: nothing was trained", where, actual, "a change", "it did not move"
+                    "fail",
+                    "wrong-update",
+                    f"{where}: nothing was trained",
+                    where,
+                    actual,
+                    "a change",
+                    "it did not move",
                 )
     return len(names) * len(after)
 

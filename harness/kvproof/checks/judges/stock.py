@@ -11,8 +11,9 @@ import numpy as np
 
 from kvproof.checks.evidence import GRADIENTS, LOSSES
 from kvproof.checks.judges.compare import factor, require_power, show, world_sizes
-from kvproof.checks.judges.finding import Finding, evidence
+from kvproof.checks.judges.observations import evidence
 from kvproof.model.errors import CannotTell
+from kvproof.model.finding import Finding
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
 from kvproof.model.passing import Pass
@@ -61,13 +62,15 @@ def judge(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
             message = f"is off by {error:.2g} of its size on rank {rank}; rounding explains {bound:.1g}"
             pattern = factor(seen, due, sizes, slack=bound * size)
             if quantity == "loss":
-                return Finding("wrong-report", f"the loss {message}", f"rank {rank}", show(seen), show(due), pattern)
+                return Finding(
+                    "fail", "wrong-report", f"the loss {message}", f"rank {rank}", show(seen), show(due), pattern
+                )
             name = max(names, key=lambda n: float(np.linalg.norm(update["gradients"][n] - plain["gradients"][n])))
             element = int(np.argmax(np.abs(plain["gradients"][name])))
             shown = [show(each["gradients"][name], element) for each in (update, plain)]
             where = f"step 1, gradients of {name!r}, rank {rank}"
             pattern = pattern or "no single factor: samples or tokens are weighted unequally"
-            return Finding("wrong-gradient", f"the gradient {message}", where, shown[0], shown[1], pattern)
+            return Finding("fail", "wrong-gradient", f"the gradient {message}", where, shown[0], shown[1], pattern)
         require_power(bound, 1 / items, f"the {quantity}")
     kinds = {"gradients": (GRADIENTS, len(names) * ranks), "loss": (LOSSES, ranks)}
     return Pass(dict(kinds[quantity] for quantity in scenario.observe))

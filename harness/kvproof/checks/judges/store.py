@@ -10,7 +10,8 @@ import numpy as np
 from kvproof.checks.controls import controlled_refusals
 from kvproof.checks.evidence import BARRIERS, PULLED, REFUSALS, UNCHANGED, UPDATER_CALLS
 from kvproof.checks.judges.compare import mismatch, read_pattern, require_power, world_sizes
-from kvproof.checks.judges.finding import CutShort, Finding, evidence, must_be_refused
+from kvproof.checks.judges.observations import CutShort, evidence, must_be_refused
+from kvproof.model.finding import Finding
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
 from kvproof.model.passing import Pass
@@ -53,7 +54,9 @@ def _judge_read(history: History, due: StoreDue, operation: int, rank: int, size
     if reading.rows is not None and (rows := evidence(history, Place(operation, 0, rank, "rows"))) != reading.rows:
         seen = _with_absent_rows(seen, rows, reading)
         if seen is None:
-            return Finding("wrong-rows", f"{where} came back with other rows", where, str(rows), str(reading.rows))
+            return Finding(
+                "fail", "wrong-rows", f"{where} came back with other rows", where, str(rows), str(reading.rows)
+            )
     wrong = mismatch(seen, reading.due.value)
     if wrong is None:
         return None
@@ -69,7 +72,7 @@ def _judge_read(history: History, due: StoreDue, operation: int, rank: int, size
         cause, what = "wrong-sum", "is not the reduction of what was pushed"
     pattern = read_pattern(seen, reading.due, sizes, updated=reading.updated)
     series = _series(history, due, reading, wrong.element)
-    return Finding(cause, f"{where} {what}: {wrong.extent}", where, wrong.seen, wrong.due, pattern, series)
+    return Finding("fail", cause, f"{where} {what}: {wrong.extent}", where, wrong.seen, wrong.due, pattern, series)
 
 
 def _judge_barriers(scenario: StoreScenario, history: History) -> Finding | None:
@@ -82,7 +85,9 @@ def _judge_barriers(scenario: StoreScenario, history: History) -> Finding | None
         late = max(range(len(barrier)), key=lambda rank: barrier[rank][0])
         if barrier[early][1] < barrier[late][0]:
             message = f"rank {early} left barrier {number} before rank {late} had entered it"
-            return Finding("barrier-leaks", message, f"barrier {number}, rank {early}", "it went on", "it waits")
+            return Finding(
+                "fail", "barrier-leaks", message, f"barrier {number}, rank {early}", "it went on", "it waits"
+            )
     return None
 
 
@@ -91,10 +96,12 @@ def _judge_updater(scenario: StoreScenario, history: History, due: StoreDue) -> 
     for number, (summed, stored) in enumerate(calls, 1):
         if summed != stored:
             message = f"call {number} of the updater had the sum on {summed} and the stored value on {stored}"
-            return Finding("wrong-device", message, f"update {number}", summed, stored, "the push skipped the merge")
+            return Finding(
+                "fail", "wrong-device", message, f"update {number}", summed, stored, "the push skipped the merge"
+            )
     if len(calls) != due.updater_calls:
         message = f"the updater ran {len(calls)} times for {due.updater_calls} pushes of a key"
-        return Finding("update-count", message, "the updater", str(len(calls)), str(due.updater_calls))
+        return Finding("fail", "update-count", message, "the updater", str(len(calls)), str(due.updater_calls))
     return None
 
 

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from kvproof.checks.judges import data
-from kvproof.checks.judges.finding import CutShort, evidence
+from kvproof.checks.judges.observations import CutShort, evidence
 from kvproof.model import training_scenario as ops
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Place

@@ -10,10 +10,11 @@ from kvproof.checks import evidence as kinds
 from kvproof.checks.judges import data, movement
 from kvproof.checks.judges.compare import factor, lost_precision, mismatch, require_power, show, world_sizes
 from kvproof.checks.judges.explain import WrongArray
-from kvproof.checks.judges.finding import Finding, evidence, must_be_refused
+from kvproof.checks.judges.observations import evidence, must_be_refused
 from kvproof.checks.judges.timeline import Moment, Point, moments, series_through
 from kvproof.model import training_scenario as ops
 from kvproof.model.errors import CannotTell
+from kvproof.model.finding import Finding
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
 from kvproof.model.operations import Die
@@ -48,7 +49,9 @@ def _drift(moment: Moment, quantity: str) -> Finding | None:
                 message = f"{where} is not bit for bit what replica {other} holds"
                 close = array.shape == model.shape and lost_precision(array, model)
                 pattern = "they differ in the last bits, as sums taken in different orders do" if close else ""
-                return Finding("replicas-differ", message, where, show(array, element), show(model, element), pattern)
+                return Finding(
+                    "fail", "replicas-differ", message, where, show(array, element), show(model, element), pattern
+                )
     return None
 
 
@@ -83,7 +86,7 @@ class _Judge:
                 pattern = (
                     "what it says and what it does differ" if len(wrong) < len(signs) else "the choice was ignored"
                 )
-                yield Finding("flag-ignored", message, f"rank {rank}", seen, f"on the {due}", pattern)
+                yield Finding("fail", "flag-ignored", message, f"rank {rank}", seen, f"on the {due}", pattern)
 
     def _counts(self, moment: Moment) -> _Findings:
         counts = [
@@ -106,7 +109,7 @@ class _Judge:
         series = series_through(moment, walk, "counts", f"counter {name!r} on replica {replica}", point)
         message = f"{where} stands at {count} updates, and {update.count} are due"
         pattern = factor(count, update.count, self._sizes(moment))
-        yield Finding("update-count", message, where, str(count), str(update.count), pattern, series)
+        yield Finding("fail", "update-count", message, where, str(count), str(update.count), pattern, series)
 
     def _arrays(self, moment: Moment, quantity: str) -> _Findings:
         drift = None if self._offer.asynchronous else _drift(moment, quantity)
@@ -130,7 +133,7 @@ class _Judge:
                     where = f"step {update.number}, {quantity} of {name!r}, replica {replica}"
                     message = f"{where}: {wrong.extent}" + (", and the replicas disagree" if drift else "")
                     series = culprit.series(wrong.element)
-                    yield Finding(cause, message, where, wrong.seen, wrong.due, culprit.pattern(), series)
+                    yield Finding("fail", cause, message, where, wrong.seen, wrong.due, culprit.pattern(), series)
         yield drift
 
     def _reported(self, moment: Moment, quantity: str, what: str, due: Ball, where: str) -> _Findings:
@@ -141,7 +144,7 @@ class _Judge:
             if wrong := mismatch(seen, due):
                 message = f"{where}: rank {rank} reports another {what} than one device would"
                 pattern = "" if quantity == "learning_rate" else factor(seen, due.mid, self._sizes(moment))
-                yield Finding("wrong-report", message, f"{where}, rank {rank}", wrong.seen, wrong.due, pattern)
+                yield Finding("fail", "wrong-report", message, f"{where}, rank {rank}", wrong.seen, wrong.due, pattern)
 
     def _moved(self, found: Finding | int) -> _Findings:
         if isinstance(found, Finding):
@@ -192,7 +195,7 @@ class _Judge:
             taken = len({p.step for p in places if p[::2] == (moment.operation, rank) and p.quantity in _KINDS})
             if taken != due:
                 message = f"rank {rank} took {taken} updates, and the data and the window length make {due}"
-                yield Finding("update-count", message, f"rank {rank}", str(taken), str(due))
+                yield Finding("fail", "update-count", message, f"rank {rank}", str(taken), str(due))
 
     def _operation(self, moment: Moment) -> _Findings:
         operations = moment.scenario.operations

@@ -2,54 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
 
+from kvproof.checks.causes import INTENDABLE
+from kvproof.model.finding import Finding as Finding
 from kvproof.model.passing import Pass
-from kvproof.model.record import Series
 
-# The causes of a `fail` or a `warn`, any of which can be listed as intended. docs/script.md explains each.
-CAUSES = (
-    "crash",
-    "hang",
-    "uneven-epochs",
-    "repeated-init",
-    "start-apart",
-    "weights-drift",
-    "state-drift",
-    "learning-rate-drift",
-    "step-skipped",
-    "missing-reduction",
-    "doubled-reduction",
-    "gradient-factor",
-    "mean-of-means",
-    "wrong-weighting",
-    "partial-clipping",
-    "clipping-differs",
-    "gradient-differs",
-    "summed-loss",
-    "class-weighted-loss",
-    "batch-coupled-loss",
-    "compressed-gradient",
-    "schedule-pace",
-    "samples-repeated",
-    "samples-dropped",
-    "same-order",
-)
-
-
-@dataclass(frozen=True)
-class Finding:
-    verdict: Literal["fail", "warn", "skip", "error"]
-    cause: str | None
-    message: str
-    where: str = ""
-    seen: str = ""
-    due: str = ""
-    pattern: str = ""
-    series: Series | None = None
-    output: str = ""
-    unjudged: bool = False  # it leaves open what the check should have settled
-    follows: bool = False  # it may be a consequence of the judge's earlier findings
+CAUSES = INTENDABLE  # tests/release pins them from here
 
 
 @dataclass(frozen=True)

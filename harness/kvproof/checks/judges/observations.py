@@ -1,22 +1,10 @@
-"""What a judge returns when the evidence disagrees with the oracle."""
+"""How a judge gets at the evidence in a history."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from kvproof.model.errors import CannotTell
+from kvproof.model.finding import Finding
 from kvproof.model.history import History, Place
-from kvproof.model.record import Series
-
-
-@dataclass(frozen=True)
-class Finding:
-    cause: str
-    message: str
-    where: str = ""
-    seen: str = ""
-    due: str = ""
-    pattern: str = ""
-    series: Series | None = None
 
 
 class CutShort(Exception):
@@ -36,4 +24,4 @@ def must_be_refused(history: History, operation: int, rank: int, why: str) -> Fi
     if evidence(history, Place(operation, 0, rank, "refusal")) is not None:
         return None
     message = f"rank {rank} raised no error, although {why}"
-    return Finding("not-refused", message, where=f"rank {rank}", seen="no error", due="an error")
+    return Finding("fail", "not-refused", message, where=f"rank {rank}", seen="no error", due="an error")
