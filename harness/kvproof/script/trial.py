@@ -16,6 +16,7 @@ class Trial(Struct, kw_only=True):
     joined_replay: Trace = field(default_factory=Trace)  # fed all the ranks' samples
     perturbed_replay: Trace = field(default_factory=Trace)  # the same, with each weight moved by one rounding error
     rank_replays: list[Trace] = []  # each fed one rank's samples; only made when a judge asks
+    mirrored: bool = False  # the script refuses one device, so each replay is rank 0 of N that are all fed alike
     cut_baseline: Trace | None = None  # one device with its first epoch ended early; only made if the ranks crash there
     patient: bool = False  # the samples were read at length; only done when a judge asks
 

@@ -79,6 +79,14 @@ class Occurrence(Message):
 
 
 @dataclass
+class Change(Message):
+    """A way in which kvproof made the script run otherwise than it would by itself."""
+
+    what: str
+    may_crash: bool = False  # a correct script can crash on it
+
+
+@dataclass
 class Ending(Message):
     # From the process: "returned", "stopped" (by --steps), "crashed", "refused", "stalled" (it no longer steps),
     # "unwatched" (a hook is missing). From kvproof: "hung", "late", "cut", "vanished" (status 0, without a word).

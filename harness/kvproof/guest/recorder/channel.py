@@ -17,6 +17,7 @@ from kvproof.guest.protocol import Message, lower
 from kvproof.guest.protocol.script import Ending
 
 _POLL_S = 0.01
+_NOTE_BYTES = 400
 
 
 class Channel:
@@ -25,6 +26,7 @@ class Channel:
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._pid = os.getpid()
+        self._note = os.open(folder / f"{name}.collective", os.O_WRONLY | os.O_CREAT) if sender == "process" else -1
         self.waiting = False  # on another process of kvproof's making, and not on the script's own account
 
     @property
@@ -44,6 +46,10 @@ class Channel:
     def mark(self, what: str, site: str) -> None:
         """Leave an event that kvproof finds at the end of the run. This is all that a child may say."""
         (self._inbox / f"{self._name}.mark.{what}").write_bytes(site.encode(errors="replace"))
+
+    def note_collective(self, note: str) -> None:
+        """Describe the collective that starts now. It goes to a file, which costs less than a message."""
+        os.pwrite(self._note, note.encode(errors="replace").ljust(_NOTE_BYTES)[:_NOTE_BYTES], 0)
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
         """Block. kvproof bounds the wait: it ends a process that waits in vain."""

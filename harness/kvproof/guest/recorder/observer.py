@@ -85,6 +85,14 @@ class Observer:
         self.before_update: list[Callable[[Any], None]] = []  # each gets the optimizer, and may log events of its step
         self._begun = -1
 
+    def become_rank(self, rank: int) -> None:
+        """Start to record, in a process that the script or its launcher started. Until now its rank was not known.
+
+        It may have been forked after the recorder was set up, so no part may keep `plan.rank` from before.
+        """
+        self.plan = replace(self.plan, rank=rank)
+        self.tape.start_listening(rank)
+
     @property
     def active(self) -> bool:
         """Whether what the script does now may bear on a gradient."""

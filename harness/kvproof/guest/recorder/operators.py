@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +16,6 @@ from .tensors import tensors_in
 
 _MOST_DRAWN_ELEMENTS = 1 << 27
 _MOST_METRICS = 32
-_NOTE_BYTES = 400
 _LOW_PRECISION = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
 
 
@@ -43,8 +40,6 @@ class Operators(TorchDispatchMode):
         super().__init__()
         self._observer, self._tape = observer, observer.tape
         self._collectives = itertools.count(1)
-        # A file, since a rank that aborts inside a collective can send no message.
-        self._note = os.open(Path(observer.plan.folder, f"{observer.plan.name}.collective"), os.O_WRONLY | os.O_CREAT)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, observer = _kind(operator), self._observer
@@ -75,7 +70,7 @@ class Operators(TorchDispatchMode):
     def _note_collective(self, name: str, args: Any) -> None:
         observer, site = self._observer, source_lines.site()
         note = f"{name} number {next(self._collectives)}" + (f", from {site}" if site else "")
-        os.pwrite(self._note, note.encode(errors="replace").ljust(_NOTE_BYTES)[:_NOTE_BYTES], 0)
+        observer.channel.note_collective(note)
         carried = [tensor for tensor in tensors_in(args, depth=3) if tensor.is_floating_point() and tensor.numel() > 1]
         if any(tensor.dim() > 1 for tensor in carried):  # FSDP's weights and batch statistics travel flat
             passes_on = name in ("send", "recv") and not self._tape.micro

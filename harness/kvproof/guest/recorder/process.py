@@ -21,7 +21,7 @@ import torch
 
 from kvproof.guest.protocol.script import Beat, Ending, Gap, Occurrence, Plan, Started
 
-from . import cards, flex_attention, limits, no_cards, source_lines
+from . import cards, changes, flex_attention, limits, no_cards, source_lines
 from .census import Census
 from .children import Children
 from .forward import Forward
@@ -137,6 +137,7 @@ def run(request: Plan, census: Census) -> None:
     # Forked processes share their generators' state. Unseeded ranks differ in real life, and so they must here.
     seed(plan.seed * 1009 + (plan.replayed[0] if plan.replayed else plan.rank))
     observer = Observer(plan)
+    changes.report_to(observer.channel.send)
     loaders = Loaders(observer)
     Steps(observer, loaders)
     Schedules(observer)

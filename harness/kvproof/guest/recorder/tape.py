@@ -43,6 +43,11 @@ class Tape:
         self._pauses += 1
         self.replaying = False
 
+    def start_listening(self, rank: int) -> None:
+        """Undo `stop_listening`, in a process that has turned out to be a rank."""
+        self._rank, self._pauses, self._owner = rank, 0, threading.get_ident()
+        self.replaying = type(self).replaying
+
     @property
     def listening(self) -> bool:
         return not self._pauses
