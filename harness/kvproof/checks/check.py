@@ -61,7 +61,7 @@ class Check:
         return list(itertools.product(*(axis(context) if callable(axis) else axis for axis in self.axes)))
 
     def plays(self, context: CheckContext, choices: Sequence[str]) -> list[Play]:
-        """Build one cell's scenarios. Raises `Unobservable` where the check cannot see its fact on this context."""
+        """Build one cell's scenarios. Raises `Unobservable` where the check cannot see its fact in this context."""
         built = self.builder(context, *choices)
         return built if isinstance(built, list) else [context.play(built)]
 
@@ -87,7 +87,7 @@ def require(condition: object, reason: str) -> None:
 
 
 def where(condition: Callable[[CheckContext], object], *choices: str) -> Axis:
-    """Return an axis that has cells only on some contexts."""
+    """Return an axis that has cells only in some contexts."""
     return lambda context: (choices or ("",)) if condition(context) else ()
 
 

@@ -62,13 +62,18 @@ def _store(scenario: store.StoreScenario, devices: int) -> Iterator[str]:
             yield _STORE_OPERATIONS[type(operation)]
         match operation:
             case store.Create(recipe=recipe, device=device):
-                yield from [recipe.dtype] * (recipe.dtype != "float32") + ["host_arrays"] * (device is None)
-                yield from ["sparse_array"] * (recipe.rows is not None)
+                if recipe.dtype != "float32":
+                    yield recipe.dtype
+                if device is None:
+                    yield "host_arrays"
+                if recipe.rows is not None:
+                    yield "sparse_array"
             case store.SetOptimizer(optimizer=optimizer):
                 yield from _optimizer(optimizer)
             case store.Call():
                 yield from _call(operation, devices)
-                yield from [_IN_STEP if died else "refusals"] * bool(operation.refused)
+                if operation.refused:
+                    yield _IN_STEP if died else "refusals"
     orders = {tuple(op.keys for op in ops if isinstance(op, store.Call) and not op.refused) for ops in scenario.ranks}
     if len(orders) > 1 and not died:
         yield "keys_by_name"
@@ -78,18 +83,29 @@ def _windows(windows: tuple[training.Window, ...]) -> Iterator[str]:
     for window in windows:
         batches = [batch for own in window for batch in own]
         sizes = {len(batch.samples) for batch in batches}
-        yield from ["accumulation"] * (len(window) > 1) + ["uneven_batches"] * (len(sizes) > 1)
-        yield from ["empty_batches"] * (0 in sizes) + ["unused"] * any(batch.unused for batch in batches)
+        if len(window) > 1:
+            yield "accumulation"
+        if len(sizes) > 1:
+            yield "uneven_batches"
+        if 0 in sizes:
+            yield "empty_batches"
+        if any(batch.unused for batch in batches):
+            yield "unused"
 
 
 def _training(scenario: training.TrainingScenario) -> Iterator[str]:
     yield "trainer"
     yield from _optimizer(scenario.optimizer)
     yield from (quantity for quantity in scenario.observe if quantity != "weights")
-    yield from [scenario.dtype] * (scenario.dtype != "float32") + ["common_start"] * scenario.distinct_starts
-    yield from ["update_on_kvstore"] * (scenario.update_on_kvstore is not None)
+    if scenario.dtype != "float32":
+        yield scenario.dtype
+    if scenario.distinct_starts:
+        yield "common_start"
+    if scenario.update_on_kvstore is not None:
+        yield "update_on_kvstore"
     for option in ("clip_norm", "skip_nonfinite", "multi_precision", "compression", "capitals"):
-        yield from [option] * bool(getattr(scenario, option))
+        if getattr(scenario, option):
+            yield option
     if (
         scenario.clip_norm
         or scenario.skip_nonfinite
@@ -98,8 +114,12 @@ def _training(scenario: training.TrainingScenario) -> Iterator[str]:
     ):
         yield _IN_STEP
     for parameter in scenario.parameters:
-        yield from [parameter.role] * (parameter.role != "dense") + ["tied"] * bool(parameter.tied_to)
-        yield from ["multipliers"] * ((parameter.lr_mult, parameter.wd_mult) != (1, 1))
+        if parameter.role != "dense":
+            yield parameter.role
+        if parameter.tied_to:
+            yield "tied"
+        if (parameter.lr_mult, parameter.wd_mult) != (1, 1):
+            yield "multipliers"
     for operation in scenario.operations:
         if type(operation) in _TRAINING_OPERATIONS:
             yield from (_TRAINING_OPERATIONS[type(operation)], _IN_STEP)
@@ -107,13 +127,22 @@ def _training(scenario: training.TrainingScenario) -> Iterator[str]:
             case training.Train(windows=windows):
                 yield from _windows(windows)
             case training.Fit(accumulation=accumulation):
-                yield from ["accumulation"] * (accumulation > 1)
+                if accumulation > 1:
+                    yield "accumulation"
             case training.Refit(fit=fit):
-                yield from ["fit_and_save"] + ["accumulation"] * (fit.accumulation > 1)
+                yield "fit_and_save"
+                if fit.accumulation > 1:
+                    yield "accumulation"
             case training.Restart():
-                yield from [_IN_STEP] + ["load"] * bool(operation.checkpoint) + ["shifted"] * operation.shifted
-                yield from ["same_optimizer"] * operation.same_optimizer
-                yield from ["resize"] * (operation is scenario.operations[0] and bool(operation.checkpoint))
+                yield _IN_STEP
+                if operation.checkpoint:
+                    yield "load"
+                if operation.shifted:
+                    yield "shifted"
+                if operation.same_optimizer:
+                    yield "same_optimizer"
+                if operation is scenario.operations[0] and operation.checkpoint:
+                    yield "resize"
 
 
 def lacking(feature: str, offer: Capabilities) -> str:
@@ -137,11 +166,13 @@ def reason_to_skip(scenario: Scenario, offer: Capabilities, devices: int) -> str
         case StockScenario():
             if scenario.architecture and offer.architectures.get(scenario.architecture) != scenario.model:
                 return f"the driver has no {scenario.model} architecture {scenario.architecture!r}"
-            needed = ["stock", _IN_STEP, *["accumulation"] * (len(scenario.rows) > 1)]
+            needed = ["stock", _IN_STEP]
+            if len(scenario.rows) > 1:
+                needed.append("accumulation")
         case LifecycleScenario(calls=calls):
             if not calls or set(calls) - {"leave", *offer.entry_points}:
                 return "the driver declares no such entry points"
-            needed = ["leave"] * ("leave" in calls)
+            needed = ["leave"] if "leave" in calls else []
         case SettingScenario(name=name):
             return offer.settings.get(name, "the driver declares no such setting")
     return next(filter(None, (lacking(feature, offer) for feature in dict.fromkeys(needed))), "")

@@ -18,7 +18,9 @@ def stock_variants(context: CheckContext) -> tuple[str, ...]:
     `causal` masks the start of each row, as a prompt is masked. `causal-padded`, and each further architecture of the
     driver's, pads its end instead. The first token is then a label that nothing predicts, and it must not be counted.
     """
-    causal = (*["causal"] * (context.replicas > 1), "causal-accumulated", "causal-padded")
+    causal = ["causal-accumulated", "causal-padded"]
+    if context.replicas > 1:
+        causal.insert(0, "causal")
     return ("classifier", "classifier-accumulated", *causal, *context.offer.architectures)
 
 

@@ -78,7 +78,7 @@ def _call(words: Sequence[str]) -> int:
             words[:-1] if words[-1:] == ["--"] and words.count("--") == 1 else words
         )
         if unknown:
-            advice = ". The script's own arguments go after --" * (arguments.command == "script")
+            advice = ". The script's own arguments go after --" if arguments.command == "script" else ""
             commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
     except SystemExit as stop:
         return int(stop.code or 0)

@@ -53,7 +53,8 @@ def main(arguments: argparse.Namespace) -> int:
     tally = sum(exploration.tallies.values(), Counter[str]())
     counts = ", ".join(f"{count} {outcome}" for outcome, count in tally.most_common())
     notes = [f"Generated scenarios, from seed {single.config.seed}: {counts or 'none'}."]
-    notes += ["The search was interrupted."] * interrupted
+    if interrupted:
+        notes.append("The search was interrupted.")
     outcomes = [Outcome(found.result, to_json(found.file, indent=1)) for found in exploration.found.values()]
     record = single.record(run, [*outcomes, *map(Outcome, passes(exploration))], out, notes=notes)
     record.results[:] = [

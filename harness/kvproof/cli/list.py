@@ -43,7 +43,7 @@ def _targets(config_file: str | None) -> Iterator[Row]:
     config = find_config(config_file)
     specs = {spec.target.name: spec for spec in config.targets} if config.path else {}
     for name, spec in specs.items():
-        built = [f"Python {spec.python_version}"] * bool(spec.python_version)
+        built = [f"Python {spec.python_version}"] if spec.python_version else []
         built += [*spec.base_requirements, *spec.requirements]
         summary = f"from the config, with {spec.target.python or ', '.join(built) or 'the Python of kvproof'}"
         yield {"name": name, "driver": spec.target.driver, "summary": summary}

@@ -39,7 +39,8 @@ def _print(trial: "Trial") -> None:
 
     red = ", ".join(cell.check for cell in trial.catches)
     print(f"{trial.fault.name:<36} {red or ('SURVIVED' if trial.fired else 'NEVER FIRED')}", flush=True)
-    for result in () if red else trial.mishaps[:1]:
+    if trial.mishaps and not red:
+        result = trial.mishaps[0]
         print(one_line(f"  no catch: {result.id}: {result.message}", 400))
 
 

@@ -156,7 +156,7 @@ def _targets(value: object, place: str, *, folder: Path) -> tuple[TargetSpec, ..
 def _known(value: object, place: str) -> tuple[KnownFailure, ...]:
     required: dict[str, values.Reader] = {"cells": values.patterns, "cause": values.names, "reason": values.text}
     entries = []
-    for number, item in enumerate(value if isinstance(value, list) else [value], 1):
+    for number, item in enumerate(values.listed(value), 1):
         _refuse_strays(item, f"{place} entry {number}")
         found = values.fields(item, f"{place} entry {number}: ", required | {"intermittent": values.switch})
         if missing := [key for key in required if key not in found]:

@@ -70,7 +70,7 @@ _FLAGS = {key: "--" + key.removesuffix("_s").replace("_", "-") for key, option i
 def _spelled(value: object) -> str:
     if isinstance(value, tuple | list):
         return ",".join(map(str, value))
-    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def add_script_flags(add: Callable[..., object]) -> None:
@@ -105,6 +105,7 @@ def read_script_table(named: str | None) -> dict[str, Any]:
 
 def flags_of(options: ScriptOptions, **always: object) -> list[str]:
     """Return the flags that give these options again: first those of `always`, then any that is no default."""
+    # An archive compares these words from run to run, so the order and the spelling of released flags must stay.
     chosen = asdict(options) | always
     changed = [key for key in _FLAGS if key not in always and chosen[key] != getattr(DEFAULTS, key)]
     words = []

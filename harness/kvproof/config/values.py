@@ -71,9 +71,14 @@ def text(value: object, place: str) -> str:
     return value.strip()
 
 
+def listed(value: object) -> list[object]:
+    """Take a lone value for a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
 def texts(value: object, place: str) -> tuple[str, ...]:
     """Read a list of texts, or a lone one."""
-    return tuple(text(item, place) for item in (value if isinstance(value, list) else [value]))
+    return tuple(text(item, place) for item in listed(value))
 
 
 def names(value: object, place: str) -> tuple[str, ...]:
@@ -113,7 +118,7 @@ def whole_number(value: object, place: str, *, least: int = 0, most: int = MAX_S
 def counts(value: object, place: str, *, most: int) -> tuple[int, ...]:
     """Read at least one count: `[1, 2]`, `2`, `"1, 2,4"` or `"1-4"`."""
     found: set[int] = set()
-    for item in value if isinstance(value, list) else [value]:
+    for item in listed(value):
         closed_up = re.sub(r"(?<=\d)\s*(-|\N{EN DASH}|\.\.)\s*(?=\d)", "..", str(item)).strip().strip("[]")
         for part in split_list(closed_up):
             first, last = (whole_number(end, place, least=1, most=most) for end in _ends(part))

@@ -12,9 +12,9 @@ import pytest
 from kvproof.config.flags import DEFAULT_OUT
 from kvproof.config.matrix import has_matrix, load_config
 from kvproof.execution.machine import begin_run
+from kvproof.matrix import WORKER_INPUT
 from kvproof.matrix.cell_executor import Outcome
 from kvproof.matrix.plan import make_plan
-from kvproof.matrix.plugin import WORKER_INPUT
 from kvproof.matrix.request import read_request
 from kvproof.matrix.result_collector import ResultCollector
 from kvproof.matrix.worker_input import REPORT_ATTRIBUTE, WorkerInput, nearest_path

@@ -117,7 +117,7 @@ class _Witness:
         if self._failure:
             self._write(self._failure)
         elif exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
-            self._write({"compared": self._compared, "needed": ["stored outputs"] * self._has_outputs})
+            self._write({"compared": self._compared, "needed": ["stored outputs"] if self._has_outputs else []})
 
 
 def main(notebook: Path, findings: Path) -> int:

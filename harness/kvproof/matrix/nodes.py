@@ -1,4 +1,4 @@
-"""A matrix as pytest sees it: a file of worlds, each with one test for each cell."""
+"""A matrix as pytest sees it: worlds, each with one test for each cell."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,24 +58,3 @@ class World(pytest.Collector):
 
     def teardown(self) -> None:
         self._executor.leave_world()
-
-
-class MatrixFile(pytest.File):
-    _executor: CellExecutor | None = None
-
-    def collect(self) -> Iterator[World]:
-        from kvproof.matrix.worker import Worker
-
-        worker = Worker.of(self.config)
-        plan = worker.plan_for(self.path)
-        if isinstance(plan, str):
-            raise self.CollectError(plan)
-        if plan is None:
-            return
-        self._executor = worker.open_executor(plan, self.path.parent)
-        for cells in plan.worlds:
-            yield World.from_parent(self, name=cells[0].world.id, cells=cells, executor=self._executor)
-
-    def teardown(self) -> None:
-        if self._executor:
-            self._executor.close()

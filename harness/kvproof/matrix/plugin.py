@@ -1,7 +1,7 @@
 """The pytest plugin: a `kvproof*.toml` file is collected as one test for each cell.
 
 pytest loads this module in every project where kvproof is installed, so it imports the rest only once a config turns
-up. The controller plans and keeps the record (`controller.py`); the process that collects runs the cells (`nodes.py`).
+up. The controller plans and keeps the record (`controller.py`); the process that collects runs the cells (`worker.py`).
 Without xdist, one process does both.
 """
 
@@ -13,8 +13,7 @@ from pathlib import Path
 import pytest
 
 from kvproof.config.flags import add_flags
-
-WORKER_INPUT = "kvproof"
+from kvproof.matrix import WORKER_INPUT
 
 
 def _is_config(name: str) -> bool:
@@ -28,7 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
     if not _is_config(file_path.name):
         return None
-    from kvproof.matrix.nodes import MatrixFile
+    from kvproof.matrix.worker import MatrixFile
 
     return MatrixFile.from_parent(parent, path=file_path)
 

@@ -36,7 +36,9 @@ def _environment_of(prepared: Prepared) -> TargetEnvironment:
         for name, choice in msgspec.structs.asdict(offer.conventions).items():
             choices.setdefault(name, {}).setdefault(choice, []).append(kvstore)
     conventions = {
-        name: "; ".join(choice + f" ({', '.join(kvstores)})" * (len(made) > 1) for choice, kvstores in made.items())
+        name: "; ".join(
+            f"{choice} ({', '.join(kvstores)})" if len(made) > 1 else choice for choice, kvstores in made.items()
+        )
         for name, made in choices.items()
     }
     return TargetEnvironment(

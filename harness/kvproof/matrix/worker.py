@@ -4,7 +4,7 @@ import gc
 import os
 import signal
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,11 @@ import pytest
 
 from kvproof.config.matrix import Config
 from kvproof.execution.machine import describe_machine
+from kvproof.matrix import WORKER_INPUT
 from kvproof.matrix.cell_executor import CellExecutor
 from kvproof.matrix.controller import Controller
-from kvproof.matrix.nodes import CellItem, MatrixFile
+from kvproof.matrix.nodes import CellItem, World
 from kvproof.matrix.plan import Plan
-from kvproof.matrix.plugin import WORKER_INPUT
 from kvproof.matrix.worker_input import REPORT_ATTRIBUTE, WorkerInput, nearest_path
 from kvproof.model.storage import to_json
 
@@ -123,3 +123,22 @@ class Worker:
             machine = describe_machine()
             output: dict[str, Any] = self._config.workeroutput  # type: ignore[attr-defined]
             output[WORKER_INPUT] = f"{machine.host} ({machine.platform}; GPUs: {', '.join(machine.gpus) or 'none'})"
+
+
+class MatrixFile(pytest.File):
+    _executor: CellExecutor | None = None
+
+    def collect(self) -> Iterator[World]:
+        worker = Worker.of(self.config)
+        plan = worker.plan_for(self.path)
+        if isinstance(plan, str):
+            raise self.CollectError(plan)
+        if plan is None:
+            return
+        self._executor = worker.open_executor(plan, self.path.parent)
+        for cells in plan.worlds:
+            yield World.from_parent(self, name=cells[0].world.id, cells=cells, executor=self._executor)
+
+    def teardown(self) -> None:
+        if self._executor:
+            self._executor.close()

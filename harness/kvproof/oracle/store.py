@@ -181,8 +181,9 @@ class _Interpreter:
                 if key in self._entries:
                     raise ValueError(f"key {key!r} is initialised twice, in a call not marked `refused`")
                 self._entries[key] = _Entry(Slot(first.reading.due.value), Due(first.reading.due.value))
-        for key, (first, *_) in values.items() if call.verb in ("init", "broadcast") and rank else ():
-            self._strays[key].append((f"the start value that rank {rank} offered", first.reading.due.value.mid))
+        if call.verb in ("init", "broadcast") and rank:
+            for key, (first, *_) in values.items():
+                self._strays[key].append((f"the start value that rank {rank} offered", first.reading.due.value.mid))
         yield lambda: all(key in self._entries for key in call.keys)
         if call.verb in ("push", "pushpull", "average"):
             for key, pushed in values.items():

@@ -30,7 +30,7 @@ class Mutation:
     count_shift: int = 0
     schedule_stride: int = 1
     schedule_shift: int = 0
-    forgets: str = ""  # "state" or "count": what a checkpoint or an assignment loses
+    forgets: str = ""  # "state", "count" or "schedule": what a checkpoint or an assignment loses
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,7 @@ class Model:
         for name, gradient in gradients.items():
             owner, slot = self._owners[name], state.slots[name]
             wide = gradient if self._master_bits == self._bits else gradient.rounded(self._master_bits)
-            stride = mutation.count_stride + mutation.count_shift * (slot.count == 0)
+            stride = mutation.count_stride + (mutation.count_shift if slot.count == 0 else 0)
             after = state.rule.apply(slot, wide, rate * owner.lr_mult, wd_mult=owner.wd_mult, stride=stride)
             state.slots[name] = only_rows(slot, after, rows[name]) if name in rows else after
         state.count += mutation.count_stride
@@ -249,9 +249,12 @@ class Model:
         return total([_half_square(each.stack, each.stack) for each in distances], divided_by=len(samples), exact=False)
 
     def _forget(self, names: Sequence[str]) -> None:
-        for name in names if self._mutation.forgets else ():
+        for name in names:
             slot = self._state.slots[name]
-            self._state.slots[name] = replace(slot, count=0) if self._mutation.forgets == "count" else Slot(slot.weight)
+            if self._mutation.forgets == "count":
+                self._state.slots[name] = replace(slot, count=0)
+            elif self._mutation.forgets == "state":
+                self._state.slots[name] = Slot(slot.weight)
 
     def change(self, operation: ops.TrainingOperation) -> None:
         """Carry out an operation that observes nothing."""
@@ -271,4 +274,6 @@ class Model:
                     self._state = copy.deepcopy(self._checkpoints[checkpoint])
                     self._forget(list(self._owners))
                     if self._mutation.forgets:
-                        self._state.count = self._state.position = 0
+                        self._state.position = 0
+                    if self._mutation.forgets in ("count", "state"):
+                        self._state.count = 0

@@ -185,7 +185,8 @@ def _some(values: list[str] | list[int], limit: int = 6) -> str:
 
 def finding_key(result: Result) -> tuple[Verdict, str, str, str]:
     """Two targets do not share a bug, and nor do two known failures that have different reasons."""
-    return result.verdict, result.cause or "unspecified", result.target, result.notice * (result.verdict == "known")
+    reason = result.notice if result.verdict == "known" else ""
+    return result.verdict, result.cause or "unspecified", result.target, reason
 
 
 def smallest_first(results: Iterable[Result]) -> list[Result]:
@@ -206,7 +207,9 @@ def facts(result: Result) -> dict[str, str]:
         "seen": result.seen,
         "due": result.due,
         "pattern": result.pattern,
-        "flaky": f"passed in a fresh world (plays: {', '.join(result.plays) or 'not recorded'})" * result.flaky,
+        "flaky": f"passed in a fresh world (plays: {', '.join(result.plays) or 'not recorded'})"
+        if result.flaky
+        else "",
         "notice": result.notice,
     }
     return {label: value for label, value in parts.items() if value}

@@ -122,7 +122,8 @@ def _kvstores(prepared: Prepared, required_gpus: int) -> Iterator[DoctorLine]:
 def _target(
     spec: TargetSpec, config: Config, machine: Environment
 ) -> Generator[DoctorLine, None, Prepared | CannotTell]:
-    yield DoctorLine("", f"Target {spec.target.name}" + " (its environment is built on first use)" * spec.is_built)
+    remark = " (its environment is built on first use)" if spec.is_built else ""
+    yield DoctorLine("", f"Target {spec.target.name}{remark}")
     try:
         prepared = prepare(spec, config.folder)
     except CannotTell as error:

@@ -121,7 +121,7 @@ def overflow(context: CheckContext) -> Scenario:
 
 def _precisions(context: CheckContext) -> tuple[str, ...]:
     three_terms_in_one_place = context.ranks == 1 and context.devices >= 3
-    return ("float32", "float64", *(("float16", "bfloat16") if three_terms_in_one_place else ()))
+    return ("float32", "float64", "float16", "bfloat16") if three_terms_in_one_place else ("float32", "float64")
 
 
 @check("aggregation.precision", "A3", _precisions)
@@ -161,7 +161,9 @@ def sparse(context: CheckContext, variant: str) -> Scenario:
     for number in range(1 if first else 2):
 
         def values(replica: int, key: ops.Key, number: int = number) -> Recipe:
-            own = [number, 2 + (replica + 3 * number) % 9, *[number] * (variant == "repeated-row")]
+            own = [number, 2 + (replica + 3 * number) % 9]
+            if variant == "repeated-row":
+                own.append(number)
             return plan.like(key, rows=() if replica == 1 and number else tuple(rows[row] for row in sorted(own)))
 
         for rank in plan.turns():
@@ -179,7 +181,8 @@ def sparse(context: CheckContext, variant: str) -> Scenario:
 
 
 def _aliasings(context: CheckContext) -> tuple[str, ...]:
-    return ("initialised", "pushed", "pulled", "in-place", *["then-optimizer"] * (not context.offer.asynchronous))
+    always = ("initialised", "pushed", "pulled", "in-place")
+    return (*always, "then-optimizer") if not context.offer.asynchronous else always
 
 
 @check("aggregation.aliasing", "A5", _aliasings)

@@ -36,7 +36,8 @@ def accumulation(context: CheckContext, site: str) -> Scenario:
 
 
 def _skips(context: CheckContext) -> tuple[str, ...]:
-    return ("last-replica", "first-step", "accumulated", "clipped", *["nan", "bfloat16"] * (context.replicas <= 2))
+    always = ("last-replica", "first-step", "accumulated", "clipped")
+    return (*always, "nan", "bfloat16") if context.replicas <= 2 else always
 
 
 @check("counts.skips", "D3", _skips, sites)

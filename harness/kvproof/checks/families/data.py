@@ -12,7 +12,8 @@ def _fit(context: CheckContext, fit: Fit) -> Scenario:
 
 
 def _coverages(context: CheckContext) -> tuple[str, ...]:
-    return ("ordered", "shuffled", "drop-last", *["tiny"] * (context.replicas > 2))
+    always = ("ordered", "shuffled", "drop-last")
+    return (*always, "tiny") if context.replicas > 2 else always
 
 
 @check("data.coverage", "H1", _coverages)

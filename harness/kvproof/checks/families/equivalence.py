@@ -101,8 +101,12 @@ def accumulation(context: CheckContext, variant: str, site: str) -> Scenario:
 
 
 def _clippings(context: CheckContext) -> tuple[str, ...]:
-    small_worlds_only = ["tied", "bfloat16"] * (context.replicas <= 2)
-    return ("global", "accumulated", *["local-only"] * (context.replicas > 1), *small_worlds_only)
+    choices = ["global", "accumulated"]
+    if context.replicas > 1:
+        choices += ["local-only"]
+    if context.replicas <= 2:
+        choices += ["tied", "bfloat16"]
+    return tuple(choices)
 
 
 @check("equivalence.clipping", "B4", _clippings, sites)
@@ -128,7 +132,8 @@ def clipping(context: CheckContext, variant: str, site: str) -> Scenario:
 
 
 def _idlers(context: CheckContext) -> tuple[str, ...]:
-    return ("everywhere", "one-pass", *["one-replica"] * (context.replicas > 1))
+    always = ("everywhere", "one-pass")
+    return (*always, "one-replica") if context.replicas > 1 else always
 
 
 @check("equivalence.unused", "B5", _idlers)

@@ -85,7 +85,7 @@ def _first_round(context: CheckContext) -> Scenario:
     return plan.scenario()
 
 
-@check("init.first_step", "E4 E2 C1", lambda context: ("", *["store"] * (context.ranks > 1)))
+@check("init.first_step", "E4 E2 C1", lambda context: ("", "store") if context.ranks > 1 else ("",))
 def first_step(context: CheckContext, through: str) -> Scenario:
     """The first step may follow the set-up at once.
 

@@ -29,7 +29,7 @@ def fresh_reads(context: CheckContext, verb: ops.Verb) -> Scenario:
 
 def _interleavings(context: CheckContext) -> tuple[str, ...]:
     has_rounds = context.ranks > 1 and not context.offer.asynchronous
-    return ("", *["last-round"] * (has_rounds and context.offers("set_optimizer")))
+    return ("", "last-round") if has_rounds and context.offers("set_optimizer") else ("",)
 
 
 @check("protocol.exactly_once", "E1", _interleavings)
@@ -112,7 +112,8 @@ def refusals(context: CheckContext, mistake: str) -> Scenario:
         "dtype": (plan.recipe(shape, dtype="float64"), "the key has another number type"),
     }.get(mistake, (plan.recipe((4, 3)), "the key has another shape"))
     devices = range(1 if context.offers("long_lists") else context.rank_devices)
-    for rank in plan.ranks if mistake == "pull-shape" else (0,):
+    mistaken = plan.ranks if mistake == "pull-shape" else (0,)
+    for rank in mistaken:
         keys = (stranger if mistake == "unknown-key" else key,)
         buffers = (tuple(plan.buffer(rank, wrong, device) for device in devices),)
         pull, push = ops.Call("pull", keys, outs=buffers, refused=why), ops.Call("push", keys, buffers, refused=why)

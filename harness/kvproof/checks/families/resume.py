@@ -9,7 +9,8 @@ from kvproof.model.scenario import Play, Scenario
 
 
 def _kept(context: CheckContext) -> tuple[str, ...]:
-    return ("momentum", "adam", *["tied", "master-weights"] * (context.replicas <= 2))
+    always = ("momentum", "adam")
+    return (*always, "tied", "master-weights") if context.replicas <= 2 else always
 
 
 @check("resume.same", "G1", _kept, sites)
@@ -29,7 +30,9 @@ def same(context: CheckContext, optimizer: str, site: str) -> Scenario:
     if optimizer == "tied":
         return plan.scenario("momentum", *operations, site=site, parameters=plan.tied_parameters())
     untrained = [plan.parameter(role, (3,), role=role) for role in ("frozen", "buffer") if context.offers(role)]
-    parameters = [*plan.parameters(), *(untrained if optimizer == "momentum" else ())]
+    parameters = list(plan.parameters())
+    if optimizer == "momentum":
+        parameters += untrained
     return plan.scenario(with_any_schedule(context, optimizer), *operations, site=site, parameters=parameters)
 
 

@@ -42,7 +42,9 @@ def _optimizer(draw: st.DrawFn, context: CheckContext, name: str) -> Optimizer:
 def _parameters(draw: st.DrawFn, plan: TrainingPlan, *, lazy: bool) -> list[ops.Parameter]:
     """The first is an ordinary one."""
     context = plan.context
-    kinds = ["dense", "dense", *filter(context.offers, ("frozen", "buffer", "tied", "multipliers", *["sparse"] * lazy))]
+    kinds = ["dense", "dense", *filter(context.offers, ("frozen", "buffer", "tied", "multipliers"))]
+    if lazy and context.offers("sparse"):
+        kinds.append("sparse")
     first = plan.parameter("p0", choices.shape(draw))
     found = [first]
     for kind, shape in draw(st.lists(st.tuples(st.sampled_from(kinds), st.composite(choices.shape)()), max_size=3)):
@@ -84,7 +86,9 @@ def _operations(
             found.append(ops.SetWeights("p0", plan.parameter(f"at {len(found)}", parameters[0].start.shape).start))
         elif event:
             name = f"c{len(found)}"
-            found += [ops.Save(name), *[ops.Restart(name)] * (event == "resume")]
+            found.append(ops.Save(name))
+            if event == "resume":
+                found.append(ops.Restart(name))
         windows = [_window(plan, habits, oddity, replica, idle=idle) for oddity, replica in drawn]
         if ends_short and len(windows) > 1 and habits.passes > 1:
             windows[-1] = windows[-1][1:]
@@ -117,7 +121,7 @@ def training_scenario(draw: st.DrawFn, context: CheckContext) -> Scenario:
     habits = _Habits(
         passes=choices.rarely(draw, 1, (2, 3) if context.offers("accumulation") else ()),
         size=draw(st.integers(1, 3)),
-        oddities=_offered(context, oddities) + ["poisoned"] * skips,
+        oddities=[*_offered(context, oddities), "poisoned"] if skips else _offered(context, oddities),
         events=_offered(context, events | ({} if optimizer.schedule else {"rate": "set_learning_rate"})),
     )
     elements = sum(math.prod(each.start.shape) for each in parameters)
@@ -149,5 +153,5 @@ def epoch_scenario(draw: st.DrawFn, context: CheckContext) -> Scenario:
         drop_last=draw(choices.SOMETIMES),
         judged="updates",
     )
-    then = [ops.Evaluate(fit.samples, size)] * choices.uses(draw, context, "evaluate")
+    then = [ops.Evaluate(fit.samples, size)] if choices.uses(draw, context, "evaluate") else []
     return plan.scenario("sgd", fit, *then, parameters=[plan.parameter("weight", (2,))], site=on_worker(context))

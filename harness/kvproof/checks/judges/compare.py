@@ -32,7 +32,8 @@ def _wrong(seen: Any, mid: Any, radius: Any) -> Any:
 def show(values: Any, first: int = 0, *, digits: int = 9) -> str:
     flat = np.ravel(values)
     text = ", ".join(f"{value:.{digits}g}" for value in flat[first : first + _SHOWN].tolist())
-    return text if flat.size == 1 else f"[{'..., ' * bool(first)}{text}{', ...' * (first + _SHOWN < flat.size)}]"
+    before, after = "..., " if first else "", ", ..." if first + _SHOWN < flat.size else ""
+    return text if flat.size == 1 else f"[{before}{text}{after}]"
 
 
 def mismatch(seen: Any, due: Ball) -> Mismatch | None:

@@ -62,9 +62,7 @@ def judge_coverage(epochs: list[Epoch], fit: Fit, offer: Capabilities) -> Findin
         repeated = sorted(sample for sample, count in times.items() if count > 1 or not 0 <= sample < fit.samples)
         if number <= fit.epochs and times.total() == due and fit.samples - len(missing) >= distinct:
             continue
-        notes = [f"never served: {_listed(missing)}"] * bool(missing) + [f"repeated: {_listed(repeated)}"] * bool(
-            repeated
-        )
+        notes = [f"{what}: {_listed(own)}" for what, own in (("never served", missing), ("repeated", repeated)) if own]
         same = len(epoch) > 1 and all(own == epoch[0] for own in epoch)
         pattern = "every replica was dealt the same samples" if same and times else "; ".join(notes)
         cause = "samples-dropped" if len(times) < distinct else "samples-repeated"

@@ -101,9 +101,10 @@ def _scales(scene: Scene) -> Iterator[Guess]:
 
 def _contributions(scene: Scene) -> Iterator[Guess]:
     replicas, since = scene.ranks * scene.devices, scene.step
-    for weight in (1, replicas) if replicas > 1 else ():
-        shares = tuple(weight * (each == scene.replica) for each in range(replicas))
-        yield Guess("the gradient was not reduced: this replica used only its own", Mutation(shares, since=since))
+    if replicas > 1:
+        for weight in (1, replicas):
+            shares = tuple(weight if each == scene.replica else 0 for each in range(replicas))
+            yield Guess("the gradient was not reduced: this replica used only its own", Mutation(shares, since=since))
     groups = {f"rank {rank}": range(rank * scene.devices, (rank + 1) * scene.devices) for rank in range(scene.ranks)}
     groups |= {f"replica {each}": range(each, each + 1) for each in range(replicas) if scene.devices > 1}
     for weight, text in ((0, "is missing"), (2, "was counted twice")):
@@ -111,9 +112,10 @@ def _contributions(scene: Scene) -> Iterator[Guess]:
             if len(group) < replicas:
                 shares = tuple(weight if each in group else 1 for each in range(replicas))
                 yield Guess(f"{name}'s contribution {text}", Mutation(shares, since=since))
-        for odd in range(scene.passes if scene.passes > 1 else 0):
-            passes = tuple(weight if each == odd else 1 for each in range(scene.passes))
-            yield Guess(f"pass {odd + 1} of {scene.passes} {text}", Mutation(passes=passes, since=since))
+        if scene.passes > 1:
+            for odd in range(scene.passes):
+                passes = tuple(weight if each == odd else 1 for each in range(scene.passes))
+                yield Guess(f"pass {odd + 1} of {scene.passes} {text}", Mutation(passes=passes, since=since))
     if scene.passes > 2:
         last = (*[0] * (scene.passes - 1), 1)
         yield Guess("only the last pass of the window counts", Mutation(passes=last, since=since))

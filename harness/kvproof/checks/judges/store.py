@@ -139,6 +139,7 @@ def judge(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
     finding = _judge_barriers(scenario, history)
     if not finding and due.updater_calls is not None:
         finding = _judge_updater(scenario, history, due)
-    for reading in () if finding or history.mishaps else due.readings.values():
-        require_power(reading.due.value.radius, reading.due.effect, reading.about)
+    if not (finding or history.mishaps):
+        for reading in due.readings.values():
+            require_power(reading.due.value.radius, reading.due.effect, reading.about)
     return finding or _evidence(scenario, due)

@@ -71,7 +71,9 @@ def moments(
         assert isinstance(scenario, ops.TrainingScenario)
         ranks, devices = offer.layout(play.devices, play.workers)
         model = Model(scenario, offer, ranks, devices, checkpoints, mutation)
-        for index, operation in enumerate(() if scenario.refused else scenario.operations):
+        if scenario.refused:
+            continue
+        for index, operation in enumerate(scenario.operations):
             metric, windows = None, []
             if isinstance(operation, ops.Evaluate):
                 padding = -operation.samples % (ranks * devices) if offer.conventions.metrics == "padded" else 0

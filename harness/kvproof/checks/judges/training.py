@@ -190,12 +190,13 @@ class _Judge:
         self._bounds.append((bound, moved / moment.ranks / moment.devices, f"step {update.number}"))
 
     def _update_count(self, moment: Moment, due: int) -> _Findings:
-        for rank in range(moment.ranks) if not moment.history.mishaps else ():
-            places = moment.history.observations
-            taken = len({p.step for p in places if p[::2] == (moment.operation, rank) and p.quantity in _KINDS})
-            if taken != due:
-                message = f"rank {rank} took {taken} updates, and the data and the window length make {due}"
-                yield Finding("fail", "update-count", message, f"rank {rank}", str(taken), str(due))
+        if not moment.history.mishaps:
+            for rank in range(moment.ranks):
+                places = moment.history.observations
+                taken = len({p.step for p in places if p[::2] == (moment.operation, rank) and p.quantity in _KINDS})
+                if taken != due:
+                    message = f"rank {rank} took {taken} updates, and the data and the window length make {due}"
+                    yield Finding("fail", "update-count", message, f"rank {rank}", str(taken), str(due))
 
     def _operation(self, moment: Moment) -> _Findings:
         operations = moment.scenario.operations
@@ -232,8 +233,9 @@ class _Judge:
                 yield from self._refused(history, -1, range(self._offer.layout(play.devices, play.workers)[0]), why)
         for moment in moments(self._plays, self._histories, self._offer, Mutation()):
             yield from self._step(moment) if moment.updates else self._operation(moment)
-        for bound in () if self._histories[-1].mishaps else self._bounds:
-            require_power(*bound)
+        if not self._histories[-1].mishaps:
+            for bound in self._bounds:
+                require_power(*bound)
 
 
 def judge(plays: Sequence[Play], histories: Sequence[History], offer: Capabilities) -> Finding | Pass:

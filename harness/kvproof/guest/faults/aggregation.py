@@ -23,8 +23,9 @@ def tail_not_summed() -> None:
         tails = [job.terms[0][len(job.terms[0]) // 4096 * 4096 :].copy() for job in big]
         run(jobs, *arguments)
         for job, tail in zip(big, tails):
-            for target in job.targets if fired(len(tail)) else ():
-                target[-len(tail) :] = tail
+            if fired(len(tail)):
+                for target in job.targets:
+                    target[-len(tail) :] = tail
 
     @around(_MERGE)  # the way that a GPU's arrays take
     def _(merge: Any, store: Any, key: Any, values: Any, average: bool) -> Any:

@@ -20,8 +20,9 @@ def count_stands_under_accumulation() -> None:
     def _(apply: Any, site: Any, rules: Any) -> None:
         apply(site, rules)
         for param in rules:
-            for slot in site._slots[param].values() if fired(param.grad_req == "add") else ():
-                slot.state = replace(slot.state, step=0)
+            if fired(param.grad_req == "add"):
+                for slot in site._slots[param].values():
+                    slot.state = replace(slot.state, step=0)
 
 
 @fault("D1 B1", "apache/mxnet/pull/14377", on="local")
@@ -135,8 +136,9 @@ def skipped_gradient_stays() -> None:
     def _(update: Any, trainer: Any, active: Any, *arguments: Any) -> Any:
         report = update(trainer, active, *arguments)
         for param in active:
-            for gradient in param._grads.values() if fired(report.skipped and param.grad_req == "add") else ():
-                gradient.fresh = True
+            if fired(report.skipped and param.grad_req == "add"):
+                for gradient in param._grads.values():
+                    gradient.fresh = True
         return report
 
 

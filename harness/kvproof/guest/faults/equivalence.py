@@ -56,8 +56,9 @@ def optimizer_keeps_old_parameters() -> None:
     @around("kvref.trainer.sites:OnDevices.__init__")
     def _(build: Any, site: Any, params: Any, store: Any) -> None:
         build(site, params, store)
-        for param in params if fired(store is not None) else ():
-            param._replicas = {device: arrays.copy_to(value, device) for device, value in param._replicas.items()}
+        if fired(store is not None):
+            for param in params:
+                param._replicas = {device: arrays.copy_to(value, device) for device, value in param._replicas.items()}
 
 
 @fault("B1", "deepspeedai/DeepSpeed/pull/7839", needs="bfloat16")
@@ -77,9 +78,10 @@ def gradient_cut_to_bucket() -> None:
     @around(f"{TRAINER}.step")
     def _(step: Any, trainer: Any, *arguments: Any, **options: Any) -> Any:
         for param in trainer._params:
-            for gradient in gradients(param)[1:] if math.prod(param.shape) > bucket_elements else ():
-                gradient[bucket_elements:] = 0
-                fired()
+            if math.prod(param.shape) > bucket_elements:
+                for gradient in gradients(param)[1:]:
+                    gradient[bucket_elements:] = 0
+                    fired()
         return step(trainer, *arguments, **options)
 
 
@@ -145,10 +147,14 @@ def clipped_before_reduction() -> None:
     @around(f"{TRAINER}.step")
     def _(step: Any, trainer: Any, batch_size: float, **options: Any) -> Any:
         limit = trainer._max_grad_norm
-        for own in zip(*map(gradients, trainer._params)) if limit else ():
-            norm = math.hypot(*(np.linalg.norm(on_host(each)) for each in own)) * replica_count(trainer) / batch_size
-            for gradient in own if fired(norm > limit) else ():
-                gradient *= limit / norm
+        if limit:
+            for own in zip(*map(gradients, trainer._params)):
+                norm = (
+                    math.hypot(*(np.linalg.norm(on_host(each)) for each in own)) * replica_count(trainer) / batch_size
+                )
+                if fired(norm > limit):
+                    for gradient in own:
+                        gradient *= limit / norm
         trainer._max_grad_norm = None
         try:
             return step(trainer, batch_size, **options)
@@ -302,8 +308,9 @@ def each_device_sums_for_itself() -> None:
         dense = [param for param in params if param.grad_stype == "default"]
         shares = [list(map(on_host, gradients(param))) for param in dense]
         allreduce(site, params)
-        for param, terms in zip(dense, shares) if site._store and not site._store.distributed else ():
-            for place, total in enumerate(gradients(param)):
-                own = sum(terms[place:] + terms[:place])
-                fired((own != on_host(total)).any())
-                overwrite(total, own)
+        if site._store and not site._store.distributed:
+            for param, terms in zip(dense, shares):
+                for place, total in enumerate(gradients(param)):
+                    own = sum(terms[place:] + terms[:place])
+                    fired((own != on_host(total)).any())
+                    overwrite(total, own)

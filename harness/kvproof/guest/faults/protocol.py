@@ -74,8 +74,9 @@ def gradient_used_twice() -> None:
     @around("kvref.parameter:Parameter._use_up_grads")
     def _(use_up: Any, param: Any) -> None:
         use_up(param)
-        for gradient in param._grads.values() if fired(param.grad_req == "write") else ():
-            gradient.fresh = True
+        if fired(param.grad_req == "write"):
+            for gradient in param._grads.values():
+                gradient.fresh = True
 
 
 @fault("E2", "apache/mxnet/pull/17007", on="dist_sync")
@@ -176,8 +177,9 @@ def late_key_starts_at_zero() -> None:
     @around("kvref.local:LocalStore._init")
     def _(init: Any, store: Any, values: Any) -> None:
         init(store, values)
-        for key in values if fired(hasattr(store, "has_started")) else ():
-            memory(store._slots[key].value)[:] = 0
+        if fired(hasattr(store, "has_started")):
+            for key in values:
+                memory(store._slots[key].value)[:] = 0
 
 
 @fault("E4", "pytorch/pytorch/issues/74666", on="dist_sync", symptom="closed by kvref.shutdown")
@@ -199,6 +201,7 @@ def start_up_overwrites_first_gradient() -> None:
     @around(f"{LOOP}.backward")
     def _(backward: Any, loop: Any, device: Any, batch: Any) -> None:
         backward(loop, device, batch)
-        for param in loop.trainer._params[49::50] if not loop.setup.wait and not loop.trainer.num_update else ():
-            param.set_grad(param.data(device), device)
-            fired()
+        if not loop.setup.wait and not loop.trainer.num_update:
+            for param in loop.trainer._params[49::50]:
+                param.set_grad(param.data(device), device)
+                fired()

@@ -117,9 +117,10 @@ def saving_steps_the_optimizer() -> None:
 
     @around("kvref.trainer.sites:OnDevices.state")
     def _(state: Any, site: Any, param: Any, device: Any) -> Any:
-        for slot in site._slots[param].values() if hasattr(site, "saving_for") else ():
-            if fired(slot.state is None):
-                slot.state = replace(site.saving_for.create_state(slot.value), step=1)
+        if hasattr(site, "saving_for"):
+            for slot in site._slots[param].values():
+                if fired(slot.state is None):
+                    slot.state = replace(site.saving_for.create_state(slot.value), step=1)
         return state(site, param, device)
 
     @around(f"{TRAINER}._save")
