@@ -42,7 +42,7 @@ ON_LAST_RELEASE = {
     "refused-push-spoils-key": ("raised", "in pull of key 0"),
     "repeated-row": ("wrong-sum", "round 1"),
     "reported-rate-stands": ("wrong-report", "learning rate"),
-    "reused-optimizer": ("wrong-update", "1/2 of due"),
+    "reused-optimizer": ("wrong-update", "1/2 of expected"),
     "round-counts-pushes": ("wrong-sum", "round 2"),
     "schedule-base-replaced": ("wrong-update", "step 1"),
     "second-init-applied": ("not-refused", "already initialised"),

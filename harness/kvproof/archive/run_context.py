@@ -28,7 +28,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Circumstances:
+class RunContext:
     """Where the parts of a merged run differ, a fact gives each value."""
 
     general: dict[tuple[Side, str], str] = field(default_factory=dict)
@@ -75,7 +75,7 @@ def _of_target(run: Run, name: str, *, script: bool) -> Iterator[tuple[Side, str
         yield "code", "driver", target.driver
     yield "code", "Python", target.python
     for package, version in target.packages.items():
-        yield "code", package, version
+        yield "code", f"package {package}", version
     for convention, choice in target.conventions.items():
         yield "code", f"convention {convention}", choice
 
@@ -112,7 +112,7 @@ def script_arguments(record: RunRecord) -> dict[str, str]:
     return {name: own["arguments"] for name, own in options.items() if "arguments" in own}
 
 
-def circumstances(record: RunRecord) -> Circumstances:
+def context_of(record: RunRecord) -> RunContext:
     runs = record.run.parts or [record.run]
     general = _joined(fact for run in runs for fact in _general(run))
     if shard := record.run.shard:
@@ -128,14 +128,14 @@ def circumstances(record: RunRecord) -> Circumstances:
         if result.verdict not in ("skip", "error"):
             modes[result.target][result.devices, result.workers] = result.device_mode
     options = {name: _options(runs, sample) for name, sample in samples.items()}
-    return Circumstances(general, {name: _joined(own) for name, own in facts.items()}, options, dict(modes), scripts)
+    return RunContext(general, {name: _joined(own) for name, own in facts.items()}, options, dict(modes), scripts)
 
 
 def _differences(before: dict[tuple[Side, str], str], after: dict[tuple[Side, str], str], of: str) -> Iterator[Change]:
     for side, what in before | after:
         old, new = before.get((side, what), _ABSENT), after.get((side, what), _ABSENT)
         if old != new:
-            yield Change(side, f"{of}: {what}" if of else what, old, new)
+            yield Change(side, f"target {of}: {what}" if of else what, old, new)
 
 
 def unlike_options(before: Options, after: Options) -> list[Change]:
@@ -150,19 +150,21 @@ def _devices(modes: _Modes) -> str:
     return "; ".join(f"{', '.join(own)} ({mode})" for mode, own in counts.items()) or _ABSENT
 
 
-def changes(before: Circumstances, after: Circumstances) -> list[Change]:
+def changes(before: RunContext, after: RunContext) -> list[Change]:
     """Return what differs, by side. Nothing is known of a target that one run left out or could not start."""
     found = list(_differences(before.general, after.general, ""))
     told = {change.what for change in found}
     for name in after.options:
         for change in unlike_options(before.options.get(name, after.options[name]), after.options[name]):
             if change.what not in told:
-                found.append(Change("options", f"{name}: {change.what}", change.before, change.after))
+                found.append(Change("options", f"target {name}: {change.what}", change.before, change.after))
     for name in after.targets:
         found += _differences(before.targets.get(name, after.targets[name]), after.targets[name], name)
     for name in before.modes | after.modes:
         old, new = before.modes.get(name, {}), after.modes.get(name, {})
         if _devices(old) != _devices(new):
             moved = name not in after.scripts and any(old[size] != new[size] for size in old.keys() & new.keys())
-            found.append(Change("machine" if moved else "coverage", f"{name}: devices", _devices(old), _devices(new)))
+            found.append(
+                Change("machine" if moved else "coverage", f"target {name}: devices", _devices(old), _devices(new))
+            )
     return sorted(found, key=lambda change: _SIDES.index(change.side))

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 import msgspec
 
-from kvproof.archive.run_context import Change, Circumstances, Options, changes, circumstances, unlike_options
+from kvproof.archive.run_context import Change, Options, RunContext, changes, context_of, unlike_options
 from kvproof.archive.store import Archive, lineage, order
 from kvproof.model.record import Result, Run, RunRecord
 from kvproof.model.storage import to_json
@@ -79,12 +79,12 @@ class Tracker:
         self._cells: dict[str, _Cell] = {}
         self._number = 0
         self._previous: Run | None = None
-        self._circumstances = Circumstances()
+        self._circumstances = RunContext()
 
     def add(self, record: RunRecord) -> Triage:
         """Take in the next run, and return its triage."""
         self._number += 1
-        now = circumstances(record)
+        now = context_of(record)
         moves = list(self._moves(record, now.options))
         triage = Triage(self._previous, moves, changes(self._circumstances, now) if self._previous else [])
         self._previous, self._circumstances = record.run, now

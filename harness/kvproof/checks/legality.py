@@ -37,11 +37,11 @@ def _training(scenario: training.TrainingScenario, replicas: int, saved: set[str
         match operation:
             case training.Train(windows=windows):
                 if not windows or not all(windows):
-                    yield "a `train` needs a window, and a window a pass"
+                    yield "a `train` needs a window, and a window a micro-batch"
                 for batches in (batches for window in windows for batches in window):
                     mentioned.update(name for batch in batches for name in (batch.poisoned, *batch.unused))
                     if len(batches) != replicas:
-                        yield f"a pass has {len(batches)} batch(es), and the world has {replicas} replica(s)"
+                        yield f"a micro-batch has {len(batches)} batch(es), and the world has {replicas} replica(s)"
             case training.RunOut(batches=own) if len(own) != replicas:
                 yield f"`run_out` has batches for {len(own)} replica(s), and the world has {replicas}"
             case training.Refit() if len(scenario.operations) > 1:
@@ -67,7 +67,7 @@ def _problems(play: Play, offer: Capabilities, saved: set[str]) -> Iterator[str]
         case training.TrainingScenario():
             yield from _training(play.scenario, replicas, saved)
         case StockScenario(rows=rows) if not rows or any(len(batches) != replicas for batches in rows):
-            yield f"each pass needs rows for {replicas} replica(s)"
+            yield f"each micro-batch needs rows for {replicas} replica(s)"
 
 
 def why_illegal(plays: Sequence[Play], offer: Capabilities) -> str:

@@ -151,7 +151,8 @@ def lacking(feature: str, offer: Capabilities) -> str:
         return "an asynchronous store does not keep its replicas in step" if offer.asynchronous else ""
     if feature in offer.features:
         return ""
-    return offer.lacks.get(feature) or f"the driver does not offer {features.meaning(feature)}"
+    advice = f": add the feature `{feature}`" if feature in features.DECLARED else ""
+    return offer.lacks.get(feature) or f"the driver does not offer {features.meaning(feature)}{advice}"
 
 
 def reason_to_skip(scenario: Scenario, offer: Capabilities, devices: int) -> str:

@@ -11,7 +11,7 @@ from kvproof.guest.recipes import mix
 from kvproof.model import training_scenario as ops
 from kvproof.model.operations import Optimizer, Recipe, Schedule, Shape
 
-# Rates are powers of two, so that SGD rounds nothing. Every option is given, since frameworks' defaults differ.
+# Learning rates are powers of two, so that SGD rounds nothing. Every option is given: frameworks' defaults differ.
 _BETAS = {"learning_rate": 0.25, "beta1": 0.75, "beta2": 0.875}
 OPTIMIZERS = {
     "sgd": Optimizer("sgd", {"learning_rate": 0.125}),
@@ -42,7 +42,7 @@ def on_worker(context: CheckContext) -> str:
 
 
 def scheduled(name: str, form: str = "factor") -> Optimizer:
-    """Return an optimizer whose rate differs at every step."""
+    """Return an optimizer whose learning rate differs at every step."""
     optimizer = OPTIMIZERS[name]
     return replace(optimizer, schedule=Schedule(form, optimizer.options["learning_rate"]))  # type: ignore[arg-type]
 
@@ -89,7 +89,7 @@ class TrainingPlan:
         return tuple(self.batch(size, **changes) for _ in range(self.context.replicas))
 
     def odd_pass(self, replica: int, **changes: Any) -> ops.Pass:
-        """Return a pass in which one replica's batch is unlike the others."""
+        """Return a micro-batch in which one replica's batch is unlike the others."""
         odd = replica % self.context.replicas
         return tuple(self.batch(**changes if each == odd else {}) for each in range(self.context.replicas))
 

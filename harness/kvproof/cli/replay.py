@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _print_fact(label: str, value: str) -> None:
     from kvproof.report.text import one_line
 
-    print(f"  {label:<8}{one_line(value, 700)}")
+    print(f"  {label:<9}{one_line(value, 700)}")
 
 
 def _print(result: Result) -> None:

@@ -112,8 +112,8 @@ def _refuse_strays(value: object, place: str) -> None:
 
 def _target(name: str, value: object, place: str, folder: Path) -> TargetSpec:
     if not re.fullmatch(r"\w[\w.+-]{0,99}", name) or values.fold(name) == NOTEBOOK_TARGET:
-        due = f"a target's name: up to 100 letters, digits and . _ + -, other than {NOTEBOOK_TARGET!r}"
-        raise values.wrong(place, name, due)
+        wanted = f"a target's name: up to 100 letters, digits and . _ + -, other than {NOTEBOOK_TARGET!r}"
+        raise values.wrong(place, name, wanted)
     if any(key[:1].isdigit() and isinstance(item, dict) for key, item in values.table(value, place).items()):
         raise UsageError(f'{place}: a name with dots needs quotes, as in [targets."mxnet-1.9.1"]')
     _refuse_strays(value, place)

@@ -19,8 +19,8 @@ _MAX_DEADLINE_S = 86_400
 _MOST_NAMES_SHOWN = 20
 
 
-def wrong(place: str, value: object, due: str) -> UsageError:
-    return UsageError(f"{place}: {reprlib.repr(value)} is not {due}")
+def wrong(place: str, value: object, wanted: str) -> UsageError:
+    return UsageError(f"{place}: {reprlib.repr(value)} is not {wanted}")
 
 
 def unknown(place: str, what: str, name: str, valid: Iterable[str]) -> UsageError:

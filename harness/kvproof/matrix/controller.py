@@ -158,18 +158,18 @@ class _ConfigFiles(Controller):
             self.worker_input.plans[str(path)] = printable(str(error))
 
     def _reported(self) -> Iterator[tuple[ResultCollector, Path]]:
-        """Give each collector that this session reports on, with its folder, and note which of its cells are due."""
+        """Give each collector that this session reports on, with its folder, and note its selected cells."""
         option = self._config.option
         if option.collectonly or getattr(option, "setuponly", False) or self._refused:
             return
         out, taken = self._folder("out", DEFAULT_OUT) or Path(), set[str]()
         for path, collector in self.collectors.items():
-            collector.due = {cell_id for holder, cell_id in self._cells.values() if holder is collector}
+            collector.selected = {cell_id for holder, cell_id in self._cells.values() if holder is collector}
             name = Path(path).stem
             while name in taken:
                 name += "_"
             taken.add(name)
-            if collector.due or not collector.cells:
+            if collector.selected or not collector.cells:
                 yield collector, out / name if len(self.collectors) > 1 else out
 
     def _match_cells(self, nodeids: Sequence[str], root: Path) -> None:
@@ -193,7 +193,7 @@ class _ConfigFiles(Controller):
     def _publish(self, collector: ResultCollector, out: Path) -> int:
         from kvproof.report import summary
 
-        selection = self._selection() if len(collector.due) < len(collector.cells) else ""
+        selection = self._selection() if len(collector.selected) < len(collector.cells) else ""
         record = collector.close(out, why_unfinished=self.why_unfinished, selection=selection)
         triage = publish(record, out, archive=None if self.interrupted else self._folder("archive"))
         top = summary.headline(record, triage)

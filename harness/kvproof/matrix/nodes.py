@@ -14,7 +14,7 @@ from kvproof.report.text import printable
 
 
 def describe(result: Result) -> str:
-    facts = {"where": result.where, "seen": result.seen, "due": result.due, "pattern": result.pattern}
+    facts = {"where": result.where, "actual": result.seen, "expected": result.due, "pattern": result.pattern}
     facts |= {"notice": result.notice, "replay": result.replay}
     lines = [f"{result.verdict} ({result.cause}): {result.message}"]
     lines += [f"{label}: {value}" for label, value in facts.items() if value]

@@ -18,6 +18,7 @@ from kvproof.matrix.request import Request, replay_end, replay_start, settle
 from kvproof.matrix.targets import Prepared, prepare
 from kvproof.model.cell import NOTEBOOK_CHECK, NOTEBOOK_KVSTORE, NOTEBOOK_TARGET, Cell, WorldKey
 from kvproof.model.errors import CannotTell, UsageError
+from kvproof.model.offer import Capabilities
 from kvproof.model.record import REPLAY_OUT, Result, Shard, result_of
 from kvproof.model.storage import to_json
 
@@ -26,7 +27,7 @@ SETUP_CHECK = "setup.target"  # stands for all the cells of a target that could 
 _MAX_REPLICAS = 256
 _MAX_SIZES = 128
 
-WorldPool = dict[WorldKey, list[Cell]]
+Worlds = dict[WorldKey, list[Cell]]
 
 
 class Plan(Struct, kw_only=True):
@@ -71,7 +72,11 @@ def _vet_sizes(axes: Axes) -> None:
         )
 
 
-def _worlds_of(prepared: Prepared, axes: Axes) -> WorldPool:
+def _worker_counts(offer: Capabilities, axes: Axes) -> tuple[int, ...]:
+    return axes.workers if offer.distributed else (1,)
+
+
+def _worlds_of(prepared: Prepared, axes: Axes) -> Worlds:
     """Return all the cells of the worlds that the axes span, with the worlds that take longest first."""
     from kvproof.checks.registry import cells_of
 
@@ -82,13 +87,13 @@ def _worlds_of(prepared: Prepared, axes: Axes) -> WorldPool:
         for kvstore, offer in offers.items()
         if not wanted or values.fold(kvstore) in wanted
         for devices in axes.devices
-        for workers in (axes.workers if offer.distributed else (1,))
+        for workers in _worker_counts(offer, axes)
     ]
     keys.sort(key=lambda key: (-offers[key.kvstore].layout(key.devices, key.workers)[0], -key.devices))
     return {key: cells_of(key, offers[key.kvstore]) for key in keys}
 
 
-def _notebook_worlds(config: Config, request: Request) -> WorldPool:
+def _notebook_worlds(config: Config, request: Request) -> Worlds:
     if request.axes.kvstores and NOTEBOOK_KVSTORE not in map(values.fold, request.axes.kvstores):
         return {}
     counts = request.axes.over(config.axes).over(DEFAULT_AXES).devices
@@ -96,7 +101,7 @@ def _notebook_worlds(config: Config, request: Request) -> WorldPool:
     return {key: [Cell(key, NOTEBOOK_CHECK, (name,)) for name in notebooks.by_name(config.notebooks)] for key in keys}
 
 
-def _vet_names(axes: Axes, place: str, targets: list[Prepared], worlds: WorldPool | None) -> None:
+def _vet_names(axes: Axes, place: str, targets: list[Prepared], worlds: Worlds | None) -> None:
     """Refuse a kvstore that none of these targets offers, and a variant that none of these worlds has."""
     offered = [kvstore for prepared in targets for kvstore in prepared.description.kvstores]
     if any(key.target == NOTEBOOK_TARGET and cells for key, cells in (worlds or {}).items()):
@@ -110,7 +115,7 @@ def _vet_names(axes: Axes, place: str, targets: list[Prepared], worlds: WorldPoo
             raise values.unknown(place.format(flag="check", key="checks"), "variant", pattern, siblings)
 
 
-def _vet(config: Config, request: Request, prepared: dict[str, Prepared], worlds: WorldPool) -> None:
+def _vet(config: Config, request: Request, prepared: dict[str, Prepared], worlds: Worlds) -> None:
     """Vet each list of names against the targets that it is for, if they have all described themselves."""
     file = config.path.replace("{", "{{").replace("}", "}}")
     whole = None if request.selection else worlds
@@ -124,7 +129,7 @@ def _vet(config: Config, request: Request, prepared: dict[str, Prepared], worlds
             _vet_names(config.axes, f"{file}: {{key}}", list(prepared.values()), whole)
 
 
-def _narrow(worlds: WorldPool, checks: tuple[str, ...]) -> list[list[Cell]]:
+def _narrow(worlds: Worlds, checks: tuple[str, ...]) -> list[list[Cell]]:
     kept = ([cell for cell in cells if is_chosen(checks, label_of(cell))] for cells in worlds.values())
     return [cells for cells in kept if cells]
 

@@ -57,7 +57,7 @@ class ResultCollector:
     def __init__(self, plan: Plan, run: Run) -> None:
         self.plan = plan
         self.cells = {cell.id: cell for cells in plan.worlds for cell in cells}
-        self.due = set(self.cells)  # pytest's own selection may narrow it
+        self.selected = set(self.cells)  # pytest's own selection may narrow it
         self.notes = plan.notes + [
             f"Target {name} runs on the CPU, though this machine lists GPUs. {prepared.description.why_no_gpus}"
             for name, prepared in plan.prepared.items()
@@ -79,7 +79,7 @@ class ResultCollector:
 
     def close(self, out: Path, *, why_unfinished: str, selection: str = "") -> RunRecord:
         """Write the evidence below `out`, and return the record, with an `error` for each cell that has no result."""
-        for cell_id in self.due - set(self._outcomes):
+        for cell_id in self.selected - set(self._outcomes):
             self.add_lost(cell_id, why_unfinished)
         plan = self.plan
         places = {cell_id: (cell.world.target, cell.world.kvstore) for cell_id, cell in self.cells.items()}

@@ -24,7 +24,7 @@ _Step = Annotated[int, Meta(ge=-(2**53), le=2**53)]
 
 
 class Series(Struct, frozen=True):
-    """One quantity over the steps, as seen and as due. None stands for a missing or non-finite value."""
+    """One quantity over the steps, actual and expected. None stands for a missing or non-finite value."""
 
     label: str
     steps: list[_Step]
@@ -56,7 +56,7 @@ class Result(Struct, kw_only=True):
     where: str = ""  # the first step, key and replica at fault
     seen: str = ""
     due: str = ""
-    pattern: str = ""  # the diagnosis, such as "4 x due, the device count"
+    pattern: str = ""  # the diagnosis, such as "4 x expected, which equals the device count"
     series: Series | None = None
     plays: tuple[str, ...] = ()  # after a failure, each play's cause, or "pass"
     flaky: bool = False  # it failed, then passed in a fresh world

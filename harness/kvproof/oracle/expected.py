@@ -7,7 +7,7 @@ from kvproof.oracle.error_bounds import Ball, Floats
 
 
 @dataclass(frozen=True)
-class Due:
+class Expected:
     value: Ball
     effect: float | None = None  # the size of one replica's part in it; the bound must be well below this
     parts: Sequence[tuple[str, Floats]] = ()  # each contributor's name, and what it added

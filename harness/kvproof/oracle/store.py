@@ -12,7 +12,7 @@ from kvproof.model.errors import CannotTell
 from kvproof.model.offer import Capabilities
 from kvproof.model.operations import Die, Meet, Recipe
 from kvproof.oracle.error_bounds import PRECISION, Ball, Floats, constant, is_power_of_two, total
-from kvproof.oracle.expected import Due
+from kvproof.oracle.expected import Expected
 from kvproof.oracle.optimizers import Rule, Slot, compress, only_rows
 
 _Waits = Iterator[Callable[[], bool]]
@@ -23,7 +23,7 @@ _LOOKALIKE_KEYS = 16
 class Reading:
     """What a `Read` must show."""
 
-    due: Due
+    expected: Expected
     about: str  # the key and the device
     key: ops.Key | None  # None: the store must not have written to this buffer
     round: int
@@ -33,7 +33,7 @@ class Reading:
 
 
 @dataclass
-class StoreDue:
+class StoreExpectations:
     readings: dict[tuple[int, int], Reading] = field(default_factory=dict)  # by operation and rank
     updater_calls: int | None = None
 
@@ -49,7 +49,7 @@ class _Push:
 @dataclass
 class _Entry:
     slot: Slot
-    due: Due
+    expected: Expected
     rounds: int = 0
     earlier: list[Floats] = field(default_factory=list)
 
@@ -68,11 +68,13 @@ class _Interpreter:
         self._entries: dict[ops.Key, _Entry] = {}
         self._queues: dict[tuple[ops.Key, int], deque[_Push]] = defaultdict(deque)
         self._residuals: dict[tuple[ops.Key, int, int], Ball] = {}
-        self._strays: dict[ops.Key | None, list[tuple[str, Floats]]] = defaultdict(list)  # never due; None: for any key
+        self._strays: dict[ops.Key | None, list[tuple[str, Floats]]] = defaultdict(
+            list
+        )  # never expected; None: for any key
         self._met = [0] * len(scenario.ranks)
         self._rule: Rule | None = None
         self._threshold = 0.0
-        self.due = StoreDue()
+        self.expected = StoreExpectations()
         # A sparse value is held on the rows that the scenario mentions, so that a huge table costs nothing.
         mentioned: set[int] = set()
         for operation in (each for operations in scenario.ranks for each in operations):
@@ -93,7 +95,7 @@ class _Interpreter:
         return Ball.of(values, bits, unit=unit)
 
     def _buffer(self, recipe: Recipe, name: str) -> _Buffer:
-        return _Buffer(Reading(Due(self._value(recipe)), f"a buffer on {name}", None, 0, False), recipe, name)
+        return _Buffer(Reading(Expected(self._value(recipe)), f"a buffer on {name}", None, 0, False), recipe, name)
 
     def _merge(self, pushes: list[_Push]) -> tuple[Ball, list[tuple[str, Floats]]]:
         terms = [term for push in pushes for term in push.terms]
@@ -124,8 +126,8 @@ class _Interpreter:
                 entry.slot = only_rows(before, entry.slot, rows)
             effect = float(np.abs(entry.slot.weight.mid - before.weight.mid).max(initial=0)) / len(parts) or None
             parts = [(name, -self._rule.rate(before.count) * part) for name, part in parts]
-        elif self.due.updater_calls is not None:
-            self.due.updater_calls += 1
+        elif self.expected.updater_calls is not None:
+            self.expected.updater_calls += 1
             entry.slot = Slot(before.weight + merged)
         else:
             entry.slot = Slot(merged)
@@ -136,10 +138,10 @@ class _Interpreter:
         if self._rule is not None:
             lookalikes.append(("the bare sum, with no update", merged.mid))
         entry.rounds += 1
-        entry.due = Due(entry.slot.weight, effect, parts, lookalikes)
+        entry.expected = Expected(entry.slot.weight, effect, parts, lookalikes)
 
     def _push(self, rank: int, key: ops.Key, buffers: list[_Buffer], average: bool) -> None:
-        terms, names = [each.reading.due.value for each in buffers], [each.name for each in buffers]
+        terms, names = [each.reading.expected.value for each in buffers], [each.name for each in buffers]
         if self._threshold:
             if self._offer.distributed:
                 terms, names = [total(terms)], [f"rank {rank}"]
@@ -162,15 +164,19 @@ class _Interpreter:
             for other, each in self._entries.items()
             if other != key
         ]
-        untouched = ("what the buffer held before the pull", out.reading.due.value.mid)
+        untouched = ("what the buffer held before the pull", out.reading.expected.value.mid)
         strays = [*self._strays[key], *self._strays[None][-_LOOKALIKE_KEYS:]]
-        due = replace(entry.due, lookalikes=[*entry.due.lookalikes, untouched, *others[:_LOOKALIKE_KEYS], *strays])
+        expected = replace(
+            entry.expected, lookalikes=[*entry.expected.lookalikes, untouched, *others[:_LOOKALIKE_KEYS], *strays]
+        )
         if rows is not None:
             picked = [self._row_index[row] for row in rows]
-            due = Due(due.value.take(picked), due.effect, [(name, part[picked]) for name, part in due.parts])
-        updated = entry.rounds > 0 and (self._rule is not None or self.due.updater_calls is not None)
-        changed = not np.array_equal(entry.due.value.mid, untouched[1])
-        out.reading = Reading(due, f"key {key!r} on {out.name}", key, entry.rounds, updated, rows, changed)
+            expected = Expected(
+                expected.value.take(picked), expected.effect, [(name, part[picked]) for name, part in expected.parts]
+            )
+        updated = entry.rounds > 0 and (self._rule is not None or self.expected.updater_calls is not None)
+        changed = not np.array_equal(entry.expected.value.mid, untouched[1])
+        out.reading = Reading(expected, f"key {key!r} on {out.name}", key, entry.rounds, updated, rows, changed)
 
     def _call(self, rank: int, call: ops.Call, buffers: dict[str, _Buffer]) -> _Waits:
         values: dict[ops.Key, list[_Buffer]] = defaultdict(list)
@@ -180,10 +186,12 @@ class _Interpreter:
             for key, (first, *_) in values.items():
                 if key in self._entries:
                     raise ValueError(f"key {key!r} is initialised twice, in a call not marked `refused`")
-                self._entries[key] = _Entry(Slot(first.reading.due.value), Due(first.reading.due.value))
+                self._entries[key] = _Entry(Slot(first.reading.expected.value), Expected(first.reading.expected.value))
         if call.verb in ("init", "broadcast") and rank:
             for key, (first, *_) in values.items():
-                self._strays[key].append((f"the start value that rank {rank} offered", first.reading.due.value.mid))
+                self._strays[key].append(
+                    (f"the start value that rank {rank} offered", first.reading.expected.value.mid)
+                )
         yield lambda: all(key in self._entries for key in call.keys)
         if call.verb in ("push", "pushpull", "average"):
             for key, pushed in values.items():
@@ -205,16 +213,16 @@ class _Interpreter:
                     buffers[name] = self._buffer(recipe, ", ".join(filter(None, [prefix, place])) or "rank 0")
                 case ops.Overwrite(buffer=name, recipe=recipe):
                     buffers[name] = self._buffer(recipe, buffers[name].name)
-                    written = buffers[name].reading.due.value.mid
+                    written = buffers[name].reading.expected.value.mid
                     self._strays[None].append(("what the caller wrote into its own buffer afterwards", written))
                 case ops.Read(buffer=name):
-                    self.due.readings[index, rank] = buffers[name].reading
+                    self.expected.readings[index, rank] = buffers[name].reading
                 case ops.Call(refused=""):
                     yield from self._call(rank, operation, buffers)
                 case ops.SetOptimizer(optimizer=optimizer):
                     self._rule = Rule(optimizer, self._offer)
                 case ops.SetUpdater():
-                    self.due.updater_calls = 0
+                    self.expected.updater_calls = 0
                 case ops.Compress(threshold=threshold):
                     self._threshold = threshold
                 case Meet() | ops.Barrier() | Die():
@@ -233,7 +241,7 @@ class _Interpreter:
                 waiting[ready] = condition
 
 
-def interpret(scenario: ops.StoreScenario, offer: Capabilities) -> StoreDue:
+def interpret(scenario: ops.StoreScenario, offer: Capabilities) -> StoreExpectations:
     """Return what each `Read` must show. Raises `CannotTell` if the scenario is not legal."""
     interpreter = _Interpreter(scenario, offer)
     try:
@@ -241,4 +249,4 @@ def interpret(scenario: ops.StoreScenario, offer: Capabilities) -> StoreDue:
     except (KeyError, ValueError) as error:
         why = f"it has no buffer {error}" if isinstance(error, KeyError) else error
         raise CannotTell(f"the scenario is not legal: {why}") from error
-    return interpreter.due
+    return interpreter.expected

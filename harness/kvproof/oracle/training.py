@@ -20,10 +20,10 @@ _CLIP_GUARD = 1e-6  # systems add up to this much to the norm before they divide
 
 @dataclass(frozen=True)
 class Mutation:
-    """A deliberate mistake. If a mutated run matches what was seen, that is the diagnosis."""
+    """A deliberate mistake. If a mutated run gives the actual values, that is the diagnosis."""
 
     shares: tuple[float, ...] = ()  # how much each replica's gradient counts
-    passes: tuple[float, ...] = ()  # how much each pass of a window counts
+    passes: tuple[float, ...] = ()  # how much each micro-batch of a window counts
     factor: float = 1.0  # on the whole gradient
     since: int = 1  # the first step that the three above apply to
     count_stride: int = 1
@@ -35,7 +35,7 @@ class Mutation:
 
 @dataclass(frozen=True)
 class Update:
-    """All that is due after one update. Dicts are by parameter name."""
+    """All that is expected after one update. Dicts are by parameter name."""
 
     number: int  # of the step in the whole run, from 1
     weights: dict[str, Ball]
@@ -227,7 +227,7 @@ class Model:
         return Update(state.steps, self._weights(), before, state.count, gradients, rate, norm, loss)
 
     def step(self, window: ops.Window, full_passes: int) -> list[Update]:
-        """Take one step, and return what is due on each rank. `full_passes` is the length of a whole window."""
+        """Take one step, and return what is expected on each rank. `full_passes` is the length of a whole window."""
         shares = [share for batches in window for share in enumerate(batches)]
         if not self._offer.asynchronous:
             return [self._update(self._weights(), shares, len(window), full_passes)] * self._ranks
@@ -239,7 +239,7 @@ class Model:
         return updates
 
     def standing(self) -> list[Update]:
-        """Return what is due on each rank when nothing has moved."""
+        """Return what is expected on each rank when nothing has moved."""
         views = self._views if self._offer.asynchronous else [self._weights()] * self._ranks
         state = self._state
         return [Update(state.steps, view, {n: w.mid for n, w in view.items()}, state.count) for view in views]

@@ -59,7 +59,7 @@ def _environment() -> jinja2.Environment:
         triage_text=triage_text,
         passes=passes,
         summary=summary,
-        seen_against_due=plot.seen_against_due,
+        actual_against_expected=plot.actual_against_expected,
     )
     environment.filters.update(clipped=text.clipped, counted=text.counted, duration=text.duration, minute=text.minute)
     environment.filters.update(foldable=_foldable, quote=quote)

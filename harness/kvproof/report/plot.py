@@ -109,7 +109,7 @@ def chart(
 
 
 def _hidden_gap(series: Series) -> list[float | None]:
-    """Return seen less due, if they differ by too little for their lines to part; else nothing."""
+    """Return actual minus expected, if they differ by too little for their lines to separate; else nothing."""
     pairs = list(zip(series.seen, series.due, strict=False))
     gaps = [None if seen is None or due is None else seen - due for seen, due in pairs]
     values = [value for pair in pairs for value in pair if value is not None]
@@ -117,13 +117,15 @@ def _hidden_gap(series: Series) -> list[float | None]:
     return gaps if widest and widest / 2 < _LEAST_VISIBLE_SHARE * (max(values) / 2 - min(values) / 2) else []
 
 
-def seen_against_due(series: Series) -> Markup:
+def actual_against_expected(series: Series) -> Markup:
     if not series.steps:
         return Markup()
-    lines = [Line("due", series.due, BLUE, dashed=True), Line("seen", series.seen, RED)]
+    lines = [Line("expected", series.due, BLUE, dashed=True), Line("actual", series.seen, RED)]
     ends = min(series.steps), max(series.steps)
     ticks: dict[float, str] = {step: f"step {step}" if step in ends else str(step) for step in series.steps}
-    charts = chart(f"{series.label}: seen against due", series.steps, lines, ticks=ticks)
+    charts = chart(f"{series.label}: actual against expected", series.steps, lines, ticks=ticks)
     if gaps := _hidden_gap(series):
-        charts += chart(f"{series.label}: seen less due", series.steps, [Line("seen - due", gaps, RED)], ticks=ticks)
+        charts += chart(
+            f"{series.label}: actual minus expected", series.steps, [Line("actual - expected", gaps, RED)], ticks=ticks
+        )
     return charts

@@ -11,7 +11,7 @@ from html import escape
 
 from markupsafe import Markup
 
-from kvproof.archive.run_context import circumstances
+from kvproof.archive.run_context import context_of
 from kvproof.archive.triage import Triage
 from kvproof.model.record import Result, RunRecord, Verdict
 from kvproof.report import pages, passes, summary, triage_text
@@ -162,6 +162,6 @@ def render(
         conformance=_conformance(targets) if len(targets) > 1 else {},
         fault_checks=sorted({check for fault in record.faults for check in fault.caught_by}),
         sheets=[_sheet(target, results) for target, results in targets.items()],
-        circumstances=circumstances(record),
+        run_context=context_of(record),
         in_dashboard=in_dashboard,
     )

@@ -204,8 +204,8 @@ def facts(result: Result) -> dict[str, str]:
     """Return the labelled parts of a diagnosis that are present, in reading order."""
     parts = {
         "where": result.where,
-        "seen": result.seen,
-        "due": result.due,
+        "actual": result.seen,
+        "expected": result.due,
         "pattern": result.pattern,
         "flaky": f"passed in a fresh world (plays: {', '.join(result.plays) or 'not recorded'})"
         if result.flaky

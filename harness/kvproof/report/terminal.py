@@ -16,6 +16,7 @@ from kvproof.report.text import counted, duration, one_line
 
 __all__ = ["Progress", "print_summary", "print_triage"]
 
+_MOST_CELLS_NAMED = 5  # of one finding. A larger one is told by its reach, and the report names its cells.
 _STYLES = {"pass": "green", "fail": "bold red", "error": "bold magenta", "warn": "yellow", "known": "cyan"}
 _MOST_FINDINGS = 10
 _MOST_NOTES = 10
@@ -148,7 +149,9 @@ def _finding_lines(finding: summary.FindingGroup) -> Iterator[Text]:
     parts = {"cell": first.id, "what": first.message, **summary.facts(first), "replay": first.replay}
     for label, value in parts.items():
         if value:
-            yield Text.assemble((f"  {label:<8}", "dim"), one_line(value, 4096 if label == "replay" else 700))
+            yield Text.assemble((f"  {label:<9}", "dim"), one_line(value, 4096 if label == "replay" else 700))
+    if len(finding.results) <= _MOST_CELLS_NAMED:
+        yield from (Text.assemble((f"  {'also':<9}", "dim"), one_line(result.id)) for result in finding.results[1:])
 
 
 def _triage_lines(triage: Triage, *, most_items: int | None, most_cells: int | None) -> Iterator[Text]:

@@ -23,7 +23,7 @@ def _finding(finding: summary.FindingGroup) -> Iterator[Text]:
     title = (f"{finding.verdict.upper()} {finding.cause}", _STYLES[finding.verdict])
     yield Text.assemble(title, f" on {counts} devices: ", one_line(first.message, 700))
     for label, value in summary.facts(first).items():
-        yield Text.assemble((f"  {label:<8}", "dim"), one_line(value, 4096))
+        yield Text.assemble((f"  {label:<9}", "dim"), one_line(value, 4096))
     if first.output and finding.cause != "hang":
         yield Text("  the end of its output:", "dim")
         yield from (Text(f"    {one_line(line, 300)}") for line in first.output.splitlines()[-_OUTPUT_LINES:])

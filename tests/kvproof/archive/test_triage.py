@@ -127,9 +127,9 @@ def test_changes_of_options_machine_and_code_are_told_apart(result_of, record_of
         ("options", "selection", "the whole matrix", "--devices 2"),
         ("machine", "GPU count", "2", "1"),
         ("machine", "GPU driver", "551", "552"),
-        ("machine", "reference: GPUs seen", "2", "1"),
-        ("machine", "reference: devices", "2 (gpu)", "2 (gpu-shared)"),
-        ("code", "reference: cupy", "14.0", "14.1"),
+        ("machine", "target reference: GPUs seen", "2", "1"),
+        ("machine", "target reference: devices", "2 (gpu)", "2 (gpu-shared)"),
+        ("code", "target reference: package cupy", "14.0", "14.1"),
     ]
     assert triage.regressions == 0
 
@@ -171,8 +171,8 @@ def test_a_failure_on_gpus_is_not_fixed_by_a_pass_on_simulated_devices(result_of
     ("now", "arguments", "changed"),
     [
         ("--steps 20 -- --hook 'a b'", "--hook 'a b'", []),
-        ("--steps 20 -- --hook c", "--hook c", [("t.py: arguments", "--hook 'a b'", "--hook c")]),
-        ("--steps 2 -- --hook 'a b'", "", [("t.py: command", "t.py --steps 20", "t.py --steps 2")]),
+        ("--steps 20 -- --hook c", "--hook c", [("target t.py: arguments", "--hook 'a b'", "--hook c")]),
+        ("--steps 2 -- --hook 'a b'", "", [("target t.py: command", "t.py --steps 20", "t.py --steps 2")]),
     ],
 )
 def test_a_script_s_options_are_read_from_its_command_too(result_of, record_of, now, arguments, changed):
@@ -207,5 +207,5 @@ def test_fewer_devices_or_a_broken_import_are_no_change_of_machine(result_of, re
     before = record_of([result_of("a.b", devices=count) for count in (1, 2)], environment=working)
     results = [result_of("a.b", devices=count) for count in devices] or [result_of("setup.target", "error")]
     after = record_of(results, environment=working if started else Environment())
-    assert compare(before, after).changes == [Change("coverage", "reference: devices", "1, 2 (simulated)", now)]
+    assert compare(before, after).changes == [Change("coverage", "target reference: devices", "1, 2 (simulated)", now)]
     assert [change.side for change in compare(after, before).changes] == ["coverage"]

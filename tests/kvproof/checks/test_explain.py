@@ -3,20 +3,24 @@
 import numpy as np
 import pytest
 
+from kvproof.checks.check import CheckContext
 from kvproof.checks.judges import judge
 from kvproof.checks.judges.compare import factor, mismatch, read_pattern, world_sizes
+from kvproof.checks.judges.timeline import moments
+from kvproof.checks.training_plan import TrainingPlan, with_any_schedule
 from kvproof.model import training_scenario as ops
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
 from kvproof.model.operations import Optimizer, Recipe
 from kvproof.model.scenario import Play
 from kvproof.oracle.error_bounds import Ball
-from kvproof.oracle.expected import Due
+from kvproof.oracle.expected import Expected
+from kvproof.oracle.training import Mutation
 
 PARTS = np.random.RandomState(0).randint(1, 1000, (3, 2, 16)).astype(float)  # by rank, device and element
 SUM = PARTS.sum(axis=(0, 1))
 EARLIER = np.arange(16.0)
-DUE = Due(
+DUE = Expected(
     Ball.of(SUM, 24),
     parts=[(f"rank {rank}, device {device}", PARTS[rank, device]) for rank in range(3) for device in range(2)],
     lookalikes=[("the key's value before this round", EARLIER)],
@@ -30,10 +34,10 @@ def with_tail(tail):
 @pytest.mark.parametrize(
     ("seen", "words"),
     [
-        (2 * SUM, "2 x due, the device count"),
-        (SUM / 3, "1/3 of due, the worker count"),
-        (6 * SUM, "6 x due, the replica count"),
-        (1.5 * SUM, "1.5 x due"),
+        (2 * SUM, "2 x expected, which equals the device count"),
+        (SUM / 3, "1/3 of expected, which equals the worker count"),
+        (6 * SUM, "6 x expected, which equals the replica count"),
+        (1.5 * SUM, "1.5 x expected"),
         (SUM - PARTS[2].sum(axis=0), "rank 2's contribution is missing"),
         (SUM - PARTS[1, 0], "rank 1, device 0's contribution is missing"),
         (SUM + PARTS[0].sum(axis=0), "rank 0's contribution was counted twice"),
@@ -46,7 +50,7 @@ def with_tail(tail):
         (0 * SUM, "it is all zeros"),
         (with_tail([np.inf]), "it overflowed"),
         (with_tail([np.nan]), "it is not a number"),
-        (SUM.astype("float16"), "it is right but for the last bits, as if it had passed through a narrower type"),
+        (SUM.astype("float16"), "it is right but for the last bits, as if it had passed through a narrower dtype"),
         (SUM[::-1], ""),
         (np.concatenate([[SUM[0] - PARTS[2, 1, 0]], SUM[1:]]), ""),  # one element that fits is a coincidence
         (SUM[:5], ""),
@@ -58,25 +62,32 @@ def test_a_wrong_sum_is_put_into_words_or_left_alone(seen, words):
 
 def test_values_that_differ_in_the_last_bits_are_shown_with_all_their_digits():
     wrong = mismatch(np.array([0.75 + 2.0**-40]), Ball.of([0.75], 52))
-    assert (wrong.seen, wrong.due) == ("0.75000000000090949", "0.75 exactly")
+    assert (wrong.actual, wrong.expected) == ("0.75000000000090949", "0.75 exactly")
 
 
 def test_a_factor_that_several_counts_share_names_them_all():
-    assert factor(2 * SUM, SUM, world_sizes(2, 2, 2)) == "2 x due, the device count or the worker count"
+    assert (
+        factor(2 * SUM, SUM, world_sizes(2, 2, 2)) == "2 x expected, which equals the device count or the worker count"
+    )
 
 
+CONTEXT = CheckContext(Capabilities(features=frozenset({"factor_schedule"})), 1, 1)
 PLANTED = {
-    "4 x due, the device count": ("count-per-device", "counts.updates[adam,on-worker]"),
+    "4 x expected, which equals the device count": ("count-per-device", "counts.updates[adam,on-worker]"),
     "each step counts as 4, the device count": ("count-per-device", "counts.schedule[factor,on-worker]"),
-    "the gradient is 4 x due, the device count": ("gradient-summed-twice", "equivalence.step[sgd,on-worker]"),
+    "the gradient is 4 x expected, which equals the device count": (
+        "gradient-summed-twice",
+        "equivalence.step[sgd,on-worker]",
+    ),
     "rank 2's contribution is missing": ("last-rank-left-out", "equivalence.step[sgd,on-store]"),
     "the last 3 elements were not summed": ("tail-not-summed", "aggregation.large"),
     "one step behind the schedule": ("schedule-one-step-behind", "counts.schedule[factor,on-store]"),
     "the schedule advanced on the skipped step": ("schedule-advances-on-skip", "counts.skips[last-replica,on-store]"),
-    "pass 1 of 3 is missing": ("later-windows-lose-a-pass", "equivalence.accumulation[3,on-store]"),
+    "micro-batch 1 of 3 is missing": ("later-windows-lose-a-pass", "equivalence.accumulation[3,on-store]"),
     "it was divided by the last step's batch size": ("servers-keep-first-settings", "flags.batch_size[on-store]"),
     "the update count started again": ("counts-tied-to-device", "resume.other_devices[on-store]"),
     "it is the first step after a checkpoint was loaded": ("padding-ignored-on-resize", "resume.resized[on-store]"),
+    "the samples that pad the last batch are counted in the loss": ("padding-counted-in-metric", "metrics.evaluation"),
     "it is the start value that rank 1 offered": ("broadcast-returns-own-value", "replicas.broadcast[broadcast]"),
 }
 
@@ -91,6 +102,22 @@ def test_a_failure_names_the_first_step_key_and_replica_and_plots_the_steps(unde
     assert result.where == "step 2, weights of 'first', replica 0"
     first, *later = zip(result.series.seen, result.series.due, strict=True)
     assert first[0] == first[1] and len(later) >= 2 and all(seen != due for seen, due in later)
+
+
+def test_a_schedule_that_a_checkpoint_lost_is_named():
+    schedule = with_any_schedule(CONTEXT, "adam")
+    plan = TrainingPlan(CONTEXT)
+    plays = [CONTEXT.play(plan.scenario(schedule, plan.train(3), ops.Save("a"), ops.Restart("a"), plan.train(2)))]
+    walk = list(moments(plays, [History()], CONTEXT.offer, Mutation(forgets="schedule")))
+    steps = [moment for moment in walk if moment.updates]
+    rates = [moment.updates[0].learning_rate for moment in steps]
+    assert rates[3:] == rates[:2] != rates[1:3]
+    weights = {
+        Place(moment.operation, moment.step, 0, "weights"): [{n: w.mid for n, w in moment.updates[0].weights.items()}]
+        for moment in steps
+    }
+    finding = judge(plays, [History(weights)], CONTEXT.offer)
+    assert finding.pattern == "after the load, the learning rate is that of update 1 again"
 
 
 def _plotted(operations, weights):

@@ -140,7 +140,7 @@ def test_a_target_s_own_visible_devices_are_honoured_and_a_lost_card_is_named(kv
     assert seen() == {"device/d2": ("pass", "gpu", ["2", "3"])}
 
     reference(4, CUDA_VISIBLE_DEVICES="3")
-    assert "machine changed: reference: GPUs seen: 2 -> 1" in kvproof(*narrow).out
+    assert "machine changed: target reference: GPUs seen: 2 -> 1" in kvproof(*narrow).out
     assert seen() == {"device/d2": ("pass", "gpu-shared", ["3", "3"])}
     assert kvproof(*narrow, "--require-gpus", 2).status == 3
 

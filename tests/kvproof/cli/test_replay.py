@@ -28,7 +28,7 @@ def write(scenario=STEP, *, devices=2, workers=1, **fields):
 
 def test_a_file_written_by_hand_fails_under_a_fault_and_passes_without(kvproof):
     faulty = kvproof("replay", write(), "--fault", "gradient-divided-twice")
-    assert faulty.status == 1 and "the gradient is 1/2 of due, the device count" in faulty.out
+    assert faulty.status == 1 and "the gradient is 1/2 of expected, which equals the device count" in faulty.out
     status, out, _ = kvproof("replay", "case.json")
     assert (status, out.splitlines()[0]) == (0, "PASS: reference/device/d2/w1/mine.step")
     assert "compared weights: 2, weight changes: 2" in out
@@ -61,7 +61,7 @@ def test_a_scenario_that_the_target_cannot_play_is_no_pass(kvproof, project):
         ({"target": "nobody"}, "there is no target 'nobody'"),
         ({"target": "driver.py"}, "is not a name"),
         ({"kvstore": "ring"}, "there is no kvstore 'ring'"),
-        ({"devices": 3}, "a pass has 2 batch(es), and the world has 3 replica(s)"),
+        ({"devices": 3}, "a micro-batch has 2 batch(es), and the world has 3 replica(s)"),
     ],
 )
 def test_a_file_that_cannot_be_played_is_refused_with_the_reason(kvproof, fields, words):

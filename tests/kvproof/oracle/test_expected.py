@@ -37,19 +37,21 @@ def test_momentum_decay_and_a_schedule_follow_exact_fractions():
     windows = tuple((one_pass((4 * n, 4 * n + 1), (4 * n + 2, 4 * n + 3)),) for n in range(3))
     optimizer = Optimizer("sgd", {"learning_rate": 0.25, "momentum": 0.5, "wd": 0.25}, Schedule("factor"))
     weight, velocity = Fraction(2), Fraction(0)
-    for step, due in enumerate(weights_after(windows, optimizer)):
+    for step, expected in enumerate(weights_after(windows, optimizer)):
         gradient = weight - sum(map(target, range(4 * step, 4 * step + 4))) / 4 + weight / 4
         velocity = velocity / 2 + gradient / 4 / 2**step
         weight -= velocity
-        assert (Fraction(due.mid[0]), due.radius) == (weight, 0)
+        assert (Fraction(expected.mid[0]), expected.radius) == (weight, 0)
 
 
 @pytest.mark.parametrize("weighting", ["sample", "batch"])
 def test_uneven_batches_are_weighted_as_declared(weighting):
-    (due,) = weights_after(((one_pass((0,), (1, 2, 3)),),), Optimizer("sgd", {"learning_rate": 1}), weighting=weighting)
+    (expected,) = weights_after(
+        ((one_pass((0,), (1, 2, 3)),),), Optimizer("sgd", {"learning_rate": 1}), weighting=weighting
+    )
     rest = target(1) + target(2) + target(3)
     mean = (target(0) + rest) / 4 if weighting == "sample" else (target(0) + rest / 3) / 2
-    assert due.mid[0] == pytest.approx(float(mean), rel=1e-12)
+    assert expected.mid[0] == pytest.approx(float(mean), rel=1e-12)
 
 
 def test_adam_matches_two_steps_worked_on_paper():
@@ -83,12 +85,12 @@ def rank(value, *, before=(), after=()):
     )
 
 
-@pytest.mark.parametrize(("asynchronous", "due"), [(False, [-5, -5]), (True, [0, -5])])
-def test_a_store_starts_from_rank_0_and_applies_rounds_or_single_pushes(asynchronous, due):
+@pytest.mark.parametrize(("asynchronous", "expected"), [(False, [-5, -5]), (True, [0, -5])])
+def test_a_store_starts_from_rank_0_and_applies_rounds_or_single_pushes(asynchronous, expected):
     turns = ({"after": [Meet()]}, {"before": [Meet()]}) if asynchronous else ({}, {})
     scenario = store.StoreScenario((rank(100, **turns[0]), rank(5, **turns[1])))
     readings = interpret(scenario, Capabilities(asynchronous=asynchronous)).readings
-    assert [readings[place].due.value.mid[0] for place in sorted(readings, key=lambda place: place[1])] == due
+    assert [readings[place].expected.value.mid[0] for place in sorted(readings, key=lambda place: place[1])] == expected
 
 
 def test_ranks_that_wait_for_each_other_are_not_a_legal_scenario():

@@ -55,7 +55,7 @@ def mixed(result_of, record_of):
         "where": "step 1, replica 0",
         "seen": "12 updates",
         "due": "3 updates",
-        "pattern": "4 x due, the device count",
+        "pattern": "4 x expected, which equals the device count",
         "series": Series("updates of fc1", [1, 2, 3], [4, 8, 12], [1, 2, 3]),
         "evidence": "evidence/a #1.json",
         "duration_s": 1.25,

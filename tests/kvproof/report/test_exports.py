@@ -50,7 +50,7 @@ def test_junit_has_one_case_for_each_cell_with_one_outcome(mixed, mixed_out):
     ]
     failure = found[1]
     assert (failure.classname, failure.time, failure.result[0].type) == ("reference.local-d4-w1", 1.25, "update-count")
-    assert "seen: 12 updates\ndue: 3 updates" in failure.result[0].text
+    assert "actual: 12 updates\nexpected: 3 updates" in failure.result[0].text
     assert failure.result[0].text.endswith(mixed.results[1].replay)
     assert found[5].result[0].message == "known failure: Adam under Join"
     assert "2 samples repeat" in found[7].system_out
@@ -75,7 +75,7 @@ def test_the_markdown_summary_has_the_verdict_the_grids_and_the_diagnosis(mixed,
     page = Rendered((mixed_out / "summary.md").read_text())
     assert "FAIL, 2 of 8 cells failed" in page.text.splitlines()[0]
     assert page.tags.count("table") == 2
-    for words in ("device mode: gpu", "4 x due", mixed.results[1].replay, "no second entry point", "second epoch"):
+    for words in ("device mode: gpu", "4 x expected", mixed.results[1].replay, "no second entry point", "second epoch"):
         assert words in page.text
 
 

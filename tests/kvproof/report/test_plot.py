@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from kvproof.model.record import Series
-from kvproof.report.plot import BLUE, RED, seen_against_due
+from kvproof.report.plot import BLUE, RED, actual_against_expected
 
 
 def points(svg, colour):
@@ -13,8 +13,8 @@ def points(svg, colour):
     return [(float(x), float(y)) for x, y in re.findall(r"[ML](\S+) ([^ML]+)", path.get("d"))]
 
 
-def test_seen_and_due_share_one_scale():
-    svg = seen_against_due(Series("count", [0, 1, 3], [0, 2, 4], [0, 1, 2]))
+def test_actual_and_expected_share_one_scale():
+    svg = actual_against_expected(Series("count", [0, 1, 3], [0, 2, 4], [0, 1, 2]))
     seen, due = points(svg, RED), points(svg, BLUE)
     assert seen[0] == due[0]
     assert seen[1][1] == due[2][1] == (seen[0][1] + seen[2][1]) / 2 < seen[0][1]
@@ -31,13 +31,13 @@ def test_seen_and_due_share_one_scale():
     ],
 )
 def test_any_series_stays_inside_the_picture(steps, seen, due):
-    svg = seen_against_due(Series("odd", steps, seen, due))
+    svg = actual_against_expected(Series("odd", steps, seen, due))
     assert all(0 <= x <= 360 and 0 <= y <= 150 for x, y in points(svg, RED) + points(svg, BLUE))
     assert not re.search("nan|inf", svg)
 
 
 def step_labels(steps):
-    svg = ElementTree.fromstring(seen_against_due(Series("w", steps, [1.0] * len(steps), [9.0] * len(steps))))
+    svg = ElementTree.fromstring(actual_against_expected(Series("w", steps, [1.0] * len(steps), [9.0] * len(steps))))
     labels = sorted((float(text.get("x")), text.text) for text in svg.iter("text") if float(text.get("y")) > 135)
     return labels, [x for x, _ in points(ElementTree.tostring(svg), RED)]
 
@@ -59,19 +59,19 @@ def test_the_labels_of_many_steps_do_not_overlap():
 
 
 def test_the_axis_shows_a_difference_in_the_seventh_digit():
-    assert ">1.000001<" in seen_against_due(Series("weight", [1], [1.000001], [1.0]))
+    assert ">1.000001<" in actual_against_expected(Series("weight", [1], [1.000001], [1.0]))
 
 
 def test_a_long_series_is_thinned_without_losing_its_spike():
     seen = [0.0] * 100_000
     seen[54_321] = 1.0
-    svg = seen_against_due(Series("long", [*range(100_000)], seen, [0.0] * 100_000))
+    svg = actual_against_expected(Series("long", [*range(100_000)], seen, [0.0] * 100_000))
     assert len(svg) < 20_000
     assert len({y for _, y in points(svg, RED)}) == 2
 
 
 def test_a_gap_too_small_to_see_gets_a_chart_of_its_own():
-    assert seen_against_due(Series("w", [1, 2], [0, 8], [0, 4])).count("<svg") == 1
-    close = seen_against_due(Series("w", [1, 2], [0, 8.125], [0, 8]))
+    assert actual_against_expected(Series("w", [1, 2], [0, 8], [0, 4])).count("<svg") == 1
+    close = actual_against_expected(Series("w", [1, 2], [0, 8.125], [0, 8]))
     assert close.count("<svg") == 2
     assert ">0.125</text>" in close

@@ -28,8 +28,9 @@ def test_the_summary_has_the_grid_each_cause_once_and_the_report_s_path(mixed, c
     assert "Target torch (device mode: gpu)" in text
     assert re.search(r"\n  local +1 pass +1 error +1 fail\n  dist_sync, 2 workers +- +- +1 fail\n", text)
     assert text.count("FAIL update-count: 2 cells (reference; dist_sync, local; 4 devices)") == 1
-    assert "  seen    12 updates\n  due     3 updates\n" in text
-    assert f"  replay  {mixed.results[1].replay}\n" in text
+    assert "  actual   12 updates\n  expected 3 updates\n" in text
+    assert f"  replay   {mixed.results[1].replay}\n" in text
+    assert all(f" {result.id}\n" in text for result in mixed.results if result.verdict == "fail")
     assert "drop this known failure" in text
     assert text.splitlines()[-2].startswith("FAIL: 2 of 8 cells failed")
     assert text.endswith("Report: out/index.html\n")

@@ -96,7 +96,7 @@ def average(context: CheckContext) -> Scenario:
 
 @check("aggregation.dtypes", "A1 A3", ("float16", "bfloat16", "float64"))
 def dtypes(context: CheckContext, dtype: DType) -> Scenario:
-    """Sums are right in every number type.
+    """Sums are right in every dtype.
 
     Values are small enough for the type to hold each partial sum exactly.
     """
@@ -128,7 +128,7 @@ def _precisions(context: CheckContext) -> tuple[str, ...]:
 def precision(context: CheckContext, dtype: DType) -> Scenario:
     """Small values survive beside a large one, as far as the declared accumulation type allows.
 
-    The sum needs nearly all the bits of its type, so a narrower type anywhere on the way loses some. For 16-bit types
+    The sum needs nearly all the bits of its type, so a narrower dtype anywhere on the way loses some. For 16-bit types
     that a store says it adds up in float32, two large values cancel and leave the small ones.
     """
     narrow = dtype in ("float16", "bfloat16")

@@ -20,9 +20,9 @@ def updates(context: CheckContext, optimizer: str, site: str) -> Scenario:
 
 @check("counts.schedule", "D2", ("factor", "linear"), sites)
 def schedule(context: CheckContext, form: str, site: str) -> Scenario:
-    """Update number k uses the schedule's rate number k.
+    """Update number k uses the schedule's learning rate number k.
 
-    The rate differs at every step, and plain SGD shows it in the weights.
+    The learning rate differs at every step, and plain SGD shows it in the weights.
     """
     plan = TrainingPlan(context)
     return plan.scenario(scheduled("sgd", form), plan.train(4), site=site)
@@ -30,7 +30,7 @@ def schedule(context: CheckContext, form: str, site: str) -> Scenario:
 
 @check("counts.accumulation", "D1 D2 B3", sites, wants=(UPDATE_COUNTS,))
 def accumulation(context: CheckContext, site: str) -> Scenario:
-    """Counters and schedules advance once for each window, not for each pass."""
+    """Counters and schedules advance once for each window, not for each micro-batch."""
     plan = TrainingPlan(context)
     return plan.scenario(with_any_schedule(context, "adam"), plan.train(passes=3), site=site, also=["counts"])
 

@@ -90,7 +90,7 @@ def weighting(context: CheckContext, variant: str) -> Scenario:
 
 @check("equivalence.accumulation", "B3", ("2", "3", "short"), sites)
 def accumulation(context: CheckContext, variant: str, site: str) -> Scenario:
-    """A batch split into passes gives the same update, and only one.
+    """A batch split into micro-batches gives the same update, and only one.
 
     Windows follow each other, so a gradient left over from one shows in the next. `short` ends on a shorter window.
     """
@@ -140,7 +140,7 @@ def _idlers(context: CheckContext) -> tuple[str, ...]:
 def unused(context: CheckContext, variant: str) -> Scenario:
     """A parameter that a step leaves out is treated as on one device.
 
-    It is left out of the second step: on all replicas, in one of two passes, or on one replica. Momentum and
+    It is left out of the second step: on all replicas, in one of two micro-batches, or on one replica. Momentum and
     weight decay are on, so a zero gradient differs from none.
     """
     require(not context.offer.asynchronous, "an asynchronous worker need not fetch a parameter that it did not use")
@@ -174,7 +174,7 @@ def sparse(context: CheckContext) -> Scenario:
 
 @check("equivalence.dtypes", "A3 B1", ("float16", "bfloat16", "float64"))
 def dtypes(context: CheckContext, dtype: DType) -> Scenario:
-    """A step is right in every number type."""
+    """A step is right in every dtype."""
     exact = dtype == "float64" or context.offer.conventions.averaging == "once"
     require(exact or context.replicas <= _MOST_16_BIT_REPLICAS, _TOO_COARSE)
     plan = TrainingPlan(context)
@@ -208,7 +208,7 @@ def zero_gradient(context: CheckContext, optimizer: str) -> Scenario:
 def stock(context: CheckContext, variant: str) -> Scenario:
     """The framework's own models, with their own losses, get the gradient of the whole batch.
 
-    What is due comes from a plain float64 loop in the target's interpreter. The bound is measured, not derived, so
+    What is expected comes from a plain float64 loop in the target's interpreter. The bound is measured, not derived, so
     this is weaker evidence than the other checks give.
     """
     return stock_scenario(context, variant, "gradients")

@@ -95,7 +95,7 @@ def reused_optimizer(context: CheckContext) -> Scenario:
 
 @check("flags.schedule_base", "F2 D2", ("optimizer", "schedule"))
 def schedule_base(context: CheckContext, given_to: str) -> Scenario:
-    """A base rate counts whether it is given to the optimizer or to the schedule. No default replaces it."""
+    """A base learning rate counts whether it is given to the optimizer or to the schedule. No default replaces it."""
     adam = OPTIMIZERS["adam"]
     if given_to == "optimizer":
         optimizer = replace(adam, schedule=Schedule("linear"))

@@ -9,7 +9,7 @@ from kvproof.model.training_scenario import Evaluate
 
 @check("metrics.loss", "H3", ("", "accumulated"))
 def loss(context: CheckContext, accumulated: str) -> Scenario:
-    """The reported loss is the mean over all replicas and passes."""
+    """The reported loss is the mean over all replicas and micro-batches."""
     plan = TrainingPlan(context)
     train = plan.train(passes=2 if accumulated else 1)
     return plan.scenario("sgd", train, site=on_worker(context), observe=("weights", "loss"))

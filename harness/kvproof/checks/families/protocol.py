@@ -96,7 +96,7 @@ def dead_peer(context: CheckContext, _: str) -> Scenario:
 
 @check("protocol.refusals", "F2", ("unknown-key", "push-shape", "pull-shape", "dtype"), needs=(REFUSALS,))
 def refusals(context: CheckContext, mistake: str) -> Scenario:
-    """A call with a wrong key, shape or number type raises, and changes nothing.
+    """A call with a wrong key, shape or dtype raises, and changes nothing.
 
     Where a store takes lists of any length, each such call has one array, since shortcuts for a single array tend to
     skip the checks. Only rank 0 makes a wrong push, so that one which is accepted shows at once and leaves no round
@@ -109,7 +109,7 @@ def refusals(context: CheckContext, mistake: str) -> Scenario:
     plan.init({key: shape})
     wrong, why = {
         "unknown-key": (plan.recipe(shape), "the key was never initialised"),
-        "dtype": (plan.recipe(shape, dtype="float64"), "the key has another number type"),
+        "dtype": (plan.recipe(shape, dtype="float64"), "the key has another dtype"),
     }.get(mistake, (plan.recipe((4, 3)), "the key has another shape"))
     devices = range(1 if context.offers("long_lists") else context.rank_devices)
     mistaken = plan.ranks if mistake == "pull-shape" else (0,)

@@ -43,7 +43,7 @@ def start(context: CheckContext, role: str, site: str) -> Scenario:
 def agreement(context: CheckContext, optimizer: str, site: str) -> Scenario:
     """After every step, weights and optimizer state are bit for bit the same on all replicas.
 
-    The inputs round, so replicas that add up in different orders come apart. An asynchronous store promises no
+    The inputs round, so replicas that add up in different orders diverge. An asynchronous store promises no
     agreement: there each worker must hold the weights as they were after its own push.
     """
     plan = TrainingPlan(context)

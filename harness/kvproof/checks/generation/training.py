@@ -59,7 +59,7 @@ def _parameters(draw: st.DrawFn, plan: TrainingPlan, *, lazy: bool) -> list[ops.
 
 
 def _window(plan: TrainingPlan, habits: _Habits, oddity: str, replica: int, *, idle: str) -> ops.Window:
-    """Return a window whose last pass may be odd on one replica. `idle` is a parameter that can be left out."""
+    """Return a window whose last micro-batch may be odd on one replica. `idle` is a parameter that can be left out."""
     batches = list(plan.one_pass(habits.size, unused=(idle,) if oddity == "unused-everywhere" else ()))
     odd = {
         "uneven": lambda: plan.batch(habits.size + 3),

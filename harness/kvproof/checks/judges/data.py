@@ -39,14 +39,14 @@ def _padding(fit: Fit, replicas: int, offer: Capabilities) -> int:
     return -fit.samples % multiple
 
 
-def due_samples(fit: Fit, replicas: int, offer: Capabilities) -> int:
+def expected_samples(fit: Fit, replicas: int, offer: Capabilities) -> int:
     """Return how many samples an epoch serves, padding included."""
     step = replicas * fit.batch_size if fit.drop_last else 1
     return (fit.samples + _padding(fit, replicas, offer)) // step * step
 
 
-def due_updates(fit: Fit, replicas: int, offer: Capabilities) -> int:
-    return fit.epochs * -(-due_samples(fit, replicas, offer) // (replicas * fit.batch_size * fit.accumulation))
+def expected_updates(fit: Fit, replicas: int, offer: Capabilities) -> int:
+    return fit.epochs * -(-expected_samples(fit, replicas, offer) // (replicas * fit.batch_size * fit.accumulation))
 
 
 def _listed(samples: list[int]) -> str:
@@ -54,21 +54,21 @@ def _listed(samples: list[int]) -> str:
 
 
 def judge_coverage(epochs: list[Epoch], fit: Fit, offer: Capabilities) -> Finding | None:
-    due = due_samples(fit, len(epochs[0]), offer)
-    distinct = due - _padding(fit, len(epochs[0]), offer)  # at least: repeats may be dropped
+    expected = expected_samples(fit, len(epochs[0]), offer)
+    distinct = expected - _padding(fit, len(epochs[0]), offer)  # at least: repeats may be dropped
     for number, epoch in enumerate(epochs, 1):
         times = Counter(sample for own in epoch for batch in own for sample in batch)
         missing = [sample for sample in range(fit.samples) if sample not in times]
         repeated = sorted(sample for sample, count in times.items() if count > 1 or not 0 <= sample < fit.samples)
-        if number <= fit.epochs and times.total() == due and fit.samples - len(missing) >= distinct:
+        if number <= fit.epochs and times.total() == expected and fit.samples - len(missing) >= distinct:
             continue
         notes = [f"{what}: {_listed(own)}" for what, own in (("never served", missing), ("repeated", repeated)) if own]
         same = len(epoch) > 1 and all(own == epoch[0] for own in epoch)
         pattern = "every replica was dealt the same samples" if same and times else "; ".join(notes)
         cause = "samples-dropped" if len(times) < distinct else "samples-repeated"
-        seen, owed = f"{times.total()} served, {len(times)} distinct", f"{due} served, {distinct} distinct"
+        actual, wanted = f"{times.total()} served, {len(times)} distinct", f"{expected} served, {distinct} distinct"
         message = f"epoch {number} did not serve each of {fit.samples} samples once, apart from declared padding"
-        return Finding("fail", cause, message, f"epoch {number}", seen, owed, pattern)
+        return Finding("fail", cause, message, f"epoch {number}", actual, wanted, pattern)
     return None
 
 
@@ -100,27 +100,27 @@ def _passes(epochs: list[Epoch], accumulation: int, *, after: int = 0) -> list[P
     return [batches for window in whole_run[after:] for batches in window]
 
 
-def _reading(resumed: list[Pass], due: list[Pass], whole: list[Pass]) -> str:
+def _reading(resumed: list[Pass], expected: list[Pass], whole: list[Pass]) -> str:
     if resumed == whole:
         return "the data started again from the beginning"
     if resumed == whole[len(whole) - len(resumed) :]:
-        shift = len(resumed) - len(due)
+        shift = len(resumed) - len(expected)
         return f"{abs(shift)} batch(es) of each replica were {'served again' if shift > 0 else 'passed over'}"
-    return "the place is right, and the order is another" if len(resumed) == len(due) else ""
+    return "the place is right, and the order is another" if len(resumed) == len(expected) else ""
 
 
 def judge_position(served_epochs: list[Epoch], resumed_epochs: list[Epoch], refit: Refit) -> Finding | None:
     """The resumed run must serve what the whole run served after its checkpoint."""
     accumulation = refit.fit.accumulation
-    due, resumed = _passes(served_epochs, accumulation, after=refit.after), _passes(resumed_epochs, accumulation)
-    if not due:
+    expected, resumed = _passes(served_epochs, accumulation, after=refit.after), _passes(resumed_epochs, accumulation)
+    if not expected:
         raise CannotTell(f"the scenario is not legal: no batch is left after update {refit.after}")
-    for number, (seen, owed) in enumerate(zip_longest(resumed, due, fillvalue=()), 1):
-        for replica, (one, other) in enumerate(zip_longest(seen, owed, fillvalue=Batch(()))):
+    for number, (actual, wanted) in enumerate(zip_longest(resumed, expected, fillvalue=()), 1):
+        for replica, (one, other) in enumerate(zip_longest(actual, wanted, fillvalue=Batch(()))):
             if one != other:
                 where = f"batch {number} after the checkpoint of update {refit.after}, replica {replica}"
                 shown = [_listed(list(batch.samples)) or "no batch" for batch in (one, other)]
-                pattern = _reading(resumed, due, _passes(served_epochs, accumulation))
+                pattern = _reading(resumed, expected, _passes(served_epochs, accumulation))
                 message = f"{where} is not the one that the uninterrupted run served"
                 return Finding("fail", "position-lost", message, where, shown[0], shown[1], pattern)
     return None

@@ -1,4 +1,4 @@
-"""Explains a wrong training step: it reruns the oracle with one mistake at a time, until one gives what was seen."""
+"""Explains a wrong training step: it reruns the oracle with one mistake at a time, until one gives its values."""
 
 import math
 from collections.abc import Sequence
@@ -33,6 +33,15 @@ _EVENTS = {
 }
 
 
+def counts_padding(
+    plays: Sequence[Play], histories: Sequence[History], offer: Capabilities, moment: Moment, actual: float
+) -> bool:
+    """Say whether an evaluation's loss is the mean over its samples and the repeats that even the replicas out."""
+    padding = replace(offer, conventions=replace(offer.conventions, metrics="padded"))
+    padded = next(each.metric for each in moments(plays, histories, padding, Mutation()) if each.key == moment.key)
+    return padded is not None and mismatch(actual, padded) is None
+
+
 @dataclass(frozen=True)
 class WrongArray:
     """The first array that was wrong: a parameter's weights or gradients, on one replica, at one moment."""
@@ -45,10 +54,10 @@ class WrongArray:
     replica: int
     name: str
 
-    def _seen_and_due(self, moment: Moment) -> tuple[Any, Ball | None]:
+    def _actual_and_expected(self, moment: Moment) -> tuple[Any, Ball | None]:
         rank, device = divmod(self.replica, moment.devices)
-        seen = moment.seen(self.quantity, rank)[device].get(self.name)
-        return seen, getattr(moment.updates[rank], self.quantity).get(self.name)
+        actual = moment.actual(self.quantity, rank)[device].get(self.name)
+        return actual, getattr(moment.updates[rank], self.quantity).get(self.name)
 
     def _alone(self, scenario: ops.TrainingScenario) -> ops.TrainingScenario:
         """Leave out the parameters that have no bearing on this one. Only a clipped norm couples them all."""
@@ -69,8 +78,13 @@ class WrongArray:
         observed = (each for each in later if self.quantity in each.quantities and each.play == self.moment.play)
         count = 0
         try:
-            for seen, due in map(self._seen_and_due, islice(observed, _FOLLOWED)):
-                if seen is None or due is None or not np.isfinite(due.radius).all() or mismatch(seen, due):
+            for actual, expected in map(self._actual_and_expected, islice(observed, _FOLLOWED)):
+                if (
+                    actual is None
+                    or expected is None
+                    or not np.isfinite(expected.radius).all()
+                    or mismatch(actual, expected)
+                ):
                     return count
                 count += 1
         except (CannotTell, CutShort):
@@ -84,7 +98,7 @@ class WrongArray:
         passes = len(windows[moment.step]) if windows else getattr(operation, "accumulation", 1)
         sizes = world_sizes(moment.ranks, moment.devices, self.plays[moment.play].workers)
         step = moment.updates[self.replica // moment.devices].number
-        sizes["the passes in a window"] = passes
+        sizes["the micro-batch count"] = passes
         samples = [sum(len(batch.samples) for batches in window for batch in batches) for window in windows]
         growth = samples[moment.step] / (samples[moment.step - 1] or 1) if samples and moment.step else 1.0
         return Scene(moment.scenario, step, passes, growth, self.replica, moment.ranks, moment.devices, sizes)
@@ -99,9 +113,9 @@ class WrongArray:
                     break
         return best
 
-    def _untrained(self, seen: Any, parameter: ops.Parameter) -> str:
+    def _untrained(self, actual: Any, parameter: ops.Parameter) -> str:
         scenario = self.moment.scenario
-        offsets = np.unique(seen - recipes.make(parameter.start))
+        offsets = np.unique(actual - recipes.make(parameter.start))
         if len(offsets) == 1 and any(isinstance(e, ops.Restart) for e in scenario.operations[: self.moment.operation]):
             return f"this {parameter.role} parameter was not restored from the checkpoint"
         if len(offsets) == 1 and scenario.distinct_starts:
@@ -120,40 +134,40 @@ class WrongArray:
         return ""
 
     def pattern(self) -> str:
-        moment, (seen, due) = self.moment, self._seen_and_due(self.moment)
+        moment, (actual, expected) = self.moment, self._actual_and_expected(self.moment)
         update, of_weights = moment.updates[self.replica // moment.devices], self.quantity == "weights"
         parameter = next(each for each in moment.scenario.parameters if each.name == self.name)
-        if due is None or seen.shape != due.mid.shape:
+        if expected is None or actual.shape != expected.mid.shape:
             return ""
         if update.skipped:
             return "the step should have been skipped"
-        if reading := not_finite(seen):
+        if reading := not_finite(actual):
             return reading
         if parameter.role in ("frozen", "buffer"):
-            return self._untrained(seen, parameter)
+            return self._untrained(actual, parameter)
         if isinstance(moment.scenario.operations[moment.operation], ops.StepAgain):
             return "the last gradient was applied again"
         for other, value in getattr(update, self.quantity).items():
-            if other != self.name and value.mid.shape == seen.shape and mismatch(seen, value) is None:
-                return f"it is what is due for {other!r}"
-        scene, base = self._scene(), update.before[self.name] if of_weights else np.zeros_like(due.mid)
-        if mismatch(seen, Ball(base, due.radius, due.bits)) is None:
+            if other != self.name and value.mid.shape == actual.shape and mismatch(actual, value) is None:
+                return f"it is what is expected for {other!r}"
+        scene, base = self._scene(), update.before[self.name] if of_weights else np.zeros_like(expected.mid)
+        if mismatch(actual, Ball(base, expected.radius, expected.bits)) is None:
             return "it did not move" if of_weights else "the gradient is zero"
         if reading := self._best_guess(scene):
             return reading
-        if tail := wrong_tail(seen, due):
+        if tail := wrong_tail(actual, expected):
             return f"only {tail} wrong"
-        if ratio := factor(seen - base, due.mid - base, scene.sizes, slack=due.radius):
+        if ratio := factor(actual - base, expected.mid - base, scene.sizes, slack=expected.radius):
             return f"the {'step' if of_weights else 'gradient'} is {ratio}"
-        return self._circumstance(parameter) or lost_precision(seen - base, due.mid - base)
+        return self._circumstance(parameter) or lost_precision(actual - base, expected.mid - base)
 
     def series(self, element: int) -> Series | None:
         def point(moment: Moment) -> Point | None:
-            seen, due = self._seen_and_due(moment)
-            if seen is None or due is None or seen.shape != due.mid.shape:
+            actual, expected = self._actual_and_expected(moment)
+            if actual is None or expected is None or actual.shape != expected.mid.shape:
                 return None
             step = moment.updates[self.replica // moment.devices].number
-            return step, float(seen.flat[element]), float(due.mid.flat[element])
+            return step, float(actual.flat[element]), float(expected.mid.flat[element])
 
         label = f"{self.quantity} of {self.name!r}, element {element}, replica {self.replica}"
         walk = moments(self.plays, self.histories, self.offer, Mutation())

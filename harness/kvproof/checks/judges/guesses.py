@@ -94,9 +94,9 @@ def _scales(scene: Scene) -> Iterator[Guess]:
     if scene.growth != 1:
         yield Guess("it was divided by the last step's batch size", Mutation(factor=scene.growth, since=scene.step))
     for size, names in ({2: ""} | by_size(scene.sizes)).items():
-        named = names and f", {names}"
-        yield Guess(f"the gradient is {size} x due{named}", Mutation(factor=size, since=scene.step))
-        yield Guess(f"the gradient is 1/{size} of due{named}", Mutation(factor=1 / size, since=scene.step))
+        named = names and f", which equals {names}"
+        yield Guess(f"the gradient is {size} x expected{named}", Mutation(factor=size, since=scene.step))
+        yield Guess(f"the gradient is 1/{size} of expected{named}", Mutation(factor=1 / size, since=scene.step))
 
 
 def _contributions(scene: Scene) -> Iterator[Guess]:
@@ -115,10 +115,10 @@ def _contributions(scene: Scene) -> Iterator[Guess]:
         if scene.passes > 1:
             for odd in range(scene.passes):
                 passes = tuple(weight if each == odd else 1 for each in range(scene.passes))
-                yield Guess(f"pass {odd + 1} of {scene.passes} {text}", Mutation(passes=passes, since=since))
+                yield Guess(f"micro-batch {odd + 1} of {scene.passes} {text}", Mutation(passes=passes, since=since))
     if scene.passes > 2:
         last = (*[0] * (scene.passes - 1), 1)
-        yield Guess("only the last pass of the window counts", Mutation(passes=last, since=since))
+        yield Guess("only the last micro-batch of the window counts", Mutation(passes=last, since=since))
 
 
 def guesses(scene: Scene) -> Iterator[Guess]:
@@ -127,6 +127,8 @@ def guesses(scene: Scene) -> Iterator[Guess]:
     if any(isinstance(each, ops.Restart | ops.SetWeights) for each in scenario.operations):
         yield Guess("the update count started again", Mutation(forgets="count"))
         yield Guess("the optimizer state was lost", Mutation(forgets="state"))
+        if scenario.optimizer.schedule:
+            yield Guess("after the load, the learning rate is that of update 1 again", Mutation(forgets="schedule"))
     for name, value, text in _CONVENTIONS:
         yield Guess(text, conventions={name: value})
     yield from _counting(scene)

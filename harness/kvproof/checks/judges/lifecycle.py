@@ -42,10 +42,10 @@ def _judge_rank(
         error = evidence(history, Place(index, 0, rank, "refusal"))
         if error is not None and not (called and "strict_entry" in offer.features):
             return Finding("fail", "raised", f"{where} raised {error}", where)
-        probe, due = evidence(history, Place(index, 0, rank, "probe")), ranks * (ranks + 1) // 2
-        if probe != due:
+        probe, expected = evidence(history, Place(index, 0, rank, "probe")), ranks * (ranks + 1) // 2
+        if probe != expected:
             return Finding(
-                "fail", "wrong-sum", f"{where}: a sum over the ranks is wrong", where, f"{probe:g}", str(due)
+                "fail", "wrong-sum", f"{where}: a sum over the ranks is wrong", where, f"{probe:g}", str(expected)
             )
         before, held = held, evidence(history, Place(index, 0, rank, "held"))
         finding = _built_again(held, before, where, "before this repeated call") if name in called else None

@@ -62,7 +62,7 @@ def in_fit(moment: Moment, leg: str) -> Finding | int:
     """Judge a whole fit, or the `resumed` leg of one, against the weights that its trainer was built with."""
     start, update = replace(moment, step=0), moment.first_update
     assert update is not None
-    if not any(start.seen(leg, rank) for rank in range(moment.ranks)):
+    if not any(start.actual(leg, rank) for rank in range(moment.ranks)):
         return 0
     after, offset = start.by_replica(f"weights once {leg}"), FOREIGN_OFFSET if leg == "resumed" else 0
     before = {name: weight + offset for name, weight in update.before.items()}

@@ -24,4 +24,4 @@ def must_be_refused(history: History, operation: int, rank: int, why: str) -> Fi
     if evidence(history, Place(operation, 0, rank, "refusal")) is not None:
         return None
     message = f"rank {rank} raised no error, although {why}"
-    return Finding("fail", "not-refused", message, where=f"rank {rank}", seen="no error", due="an error")
+    return Finding("fail", "not-refused", message, f"rank {rank}", "no error", "an error")

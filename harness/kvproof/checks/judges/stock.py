@@ -22,6 +22,10 @@ from kvproof.model.scenario import Play, StockScenario
 _MARGIN = 64  # on one sample of the rounding spread, since the target splits and orders its sums otherwise
 
 
+def _percent(share: float) -> str:
+    return f"{float(f'{100 * share:.2g}'):g}%"
+
+
 def _flat(outcome: Mapping[str, Any], quantity: str, plain: Mapping[str, Any]) -> Any:
     if quantity == "loss":
         return np.array([outcome["loss"]])
@@ -40,30 +44,30 @@ def judge(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
     scenario = play.scenario
     assert isinstance(scenario, StockScenario)
     ranks, devices = offer.layout(play.devices, play.workers)
-    sizes = world_sizes(ranks, devices, play.workers) | {"the passes in a window": len(scenario.rows)}
-    sizes["the replicas times the passes"] = ranks * devices * len(scenario.rows)
+    sizes = world_sizes(ranks, devices, play.workers) | {"the micro-batch count": len(scenario.rows)}
+    sizes["the replica count times the micro-batch count"] = ranks * devices * len(scenario.rows)
     plain, rough = (evidence(history, Place(0, 0, 0, dtype)) for dtype in ("float64", "float32"))
     other = history.observations.get(Place(0, 0, 0, "other rows"))
     names = list(plain["gradients"])
     items = sum(max(1, row.end - row.first) for batches in scenario.rows for batch in batches for row in batch)
     for quantity in scenario.observe:
-        due = _flat(plain, quantity, plain)
-        size, spread = (float(np.linalg.norm(each)) for each in (due, _flat(rough, quantity, plain) - due))
+        expected = _flat(plain, quantity, plain)
+        size, spread = (float(np.linalg.norm(each)) for each in (expected, _flat(rough, quantity, plain) - expected))
         if not (size > 0 and np.isfinite([size, spread]).all()):
             raise CannotTell(f"the plain loop gave no finite, nonzero {quantity} to compare with")
-        if other and np.array_equal(_flat(other, quantity, plain), due):
+        if other and np.array_equal(_flat(other, quantity, plain), expected):
             raise CannotTell(f"the plain loop gives the same {quantity} whatever `self.scenario.rows` holds")
         bound = _MARGIN * max(spread / size, 2.0**-24)
         for rank in range(ranks):
             update = evidence(history, Place(0, 0, rank, "update"))
-            seen = _flat(update, quantity, plain)
-            if (error := float(np.linalg.norm(seen - due)) / size) <= bound:
+            actual = _flat(update, quantity, plain)
+            if (error := float(np.linalg.norm(actual - expected)) / size) <= bound:
                 continue
-            message = f"is off by {error:.2g} of its size on rank {rank}; rounding explains {bound:.1g}"
-            pattern = factor(seen, due, sizes, slack=bound * size)
+            message = f"is {_percent(error)} off on rank {rank} (tolerance {_percent(bound)})"
+            pattern = factor(actual, expected, sizes, slack=bound * size)
             if quantity == "loss":
                 return Finding(
-                    "fail", "wrong-report", f"the loss {message}", f"rank {rank}", show(seen), show(due), pattern
+                    "fail", "wrong-report", f"the loss {message}", f"rank {rank}", show(actual), show(expected), pattern
                 )
             name = max(names, key=lambda n: float(np.linalg.norm(update["gradients"][n] - plain["gradients"][n])))
             element = int(np.argmax(np.abs(plain["gradients"][name])))

@@ -18,51 +18,63 @@ from kvproof.model.passing import Pass
 from kvproof.model.record import Series
 from kvproof.model.scenario import Play
 from kvproof.model.store_scenario import Barrier, Call, StoreScenario
-from kvproof.oracle.store import Reading, StoreDue, interpret
+from kvproof.oracle.store import Reading, StoreExpectations, interpret
 
 
-def _series(history: History, due: StoreDue, wrong: Reading, element: int) -> Series | None:
+def _series(history: History, expected: StoreExpectations, wrong: Reading, element: int) -> Series | None:
     points: dict[int, tuple[float | None, float]] = {}
-    for (operation, rank), reading in due.readings.items():
-        seen = history.observations.get(Place(operation, 0, rank, "value"))
-        if reading.about == wrong.about and seen is not None and min(seen.size, reading.due.value.mid.size) > element:
-            value = float(seen.flat[element])
+    for (operation, rank), reading in expected.readings.items():
+        actual = history.observations.get(Place(operation, 0, rank, "value"))
+        if (
+            reading.about == wrong.about
+            and actual is not None
+            and min(actual.size, reading.expected.value.mid.size) > element
+        ):
+            value = float(actual.flat[element])
             if reading.round not in points or reading is wrong:
                 finite = value if math.isfinite(value) else None
-                points[reading.round] = finite, float(reading.due.value.mid.flat[element])
+                points[reading.round] = finite, float(reading.expected.value.mid.flat[element])
     if len(points) < 2:
         return None
     label = f"element {element} of {wrong.about}"
-    return Series(label, list(points), [seen for seen, _ in points.values()], [due for _, due in points.values()])
+    return Series(
+        label, list(points), [actual for actual, _ in points.values()], [expected for _, expected in points.values()]
+    )
 
 
-def _with_absent_rows(seen: Any, rows: list[int], reading: Reading) -> Any:
-    """Fill in rows that are left out and due to be zero. Return None if the rows differ in any other way."""
+def _with_absent_rows(actual: Any, rows: list[int], reading: Reading) -> Any:
+    """Fill in rows that are left out and expected to be zero. Return None if the rows differ in any other way."""
     assert reading.rows is not None
-    present, due = np.isin(reading.rows, rows), reading.due.value.mid
-    if list(compress(reading.rows, present)) != rows or due[~present].any() or seen.shape != due[present].shape:
+    present, expected = np.isin(reading.rows, rows), reading.expected.value.mid
+    if (
+        list(compress(reading.rows, present)) != rows
+        or expected[~present].any()
+        or actual.shape != expected[present].shape
+    ):
         return None
-    whole = np.zeros(due.shape, seen.dtype)
-    whole[present] = seen
+    whole = np.zeros(expected.shape, actual.dtype)
+    whole[present] = actual
     return whole
 
 
-def _judge_read(history: History, due: StoreDue, operation: int, rank: int, sizes: dict[str, int]) -> Finding | None:
-    reading = due.readings[operation, rank]
+def _judge_read(
+    history: History, expected: StoreExpectations, operation: int, rank: int, sizes: dict[str, int]
+) -> Finding | None:
+    reading = expected.readings[operation, rank]
     where = f"round {reading.round}, {reading.about}" if reading.round else reading.about
-    seen = evidence(history, Place(operation, 0, rank, "value"))
+    actual = evidence(history, Place(operation, 0, rank, "value"))
     if reading.rows is not None and (rows := evidence(history, Place(operation, 0, rank, "rows"))) != reading.rows:
-        seen = _with_absent_rows(seen, rows, reading)
-        if seen is None:
+        actual = _with_absent_rows(actual, rows, reading)
+        if actual is None:
             return Finding(
                 "fail", "wrong-rows", f"{where} came back with other rows", where, str(rows), str(reading.rows)
             )
-    wrong = mismatch(seen, reading.due.value)
+    wrong = mismatch(actual, reading.expected.value)
     if wrong is None:
         return None
     if reading.key is None:
         cause, what = "buffer-changed", "was changed by the store"
-    elif not np.isfinite(seen).all():
+    elif not np.isfinite(actual).all():
         cause, what = "non-finite", "is not finite"
     elif not reading.round:
         cause, what = "wrong-start", "is not the value that rank 0 initialised"
@@ -70,9 +82,11 @@ def _judge_read(history: History, due: StoreDue, operation: int, rank: int, size
         cause, what = "wrong-update", "is not the updated value"
     else:
         cause, what = "wrong-sum", "is not the reduction of what was pushed"
-    pattern = read_pattern(seen, reading.due, sizes, updated=reading.updated)
-    series = _series(history, due, reading, wrong.element)
-    return Finding("fail", cause, f"{where} {what}: {wrong.extent}", where, wrong.seen, wrong.due, pattern, series)
+    pattern = read_pattern(actual, reading.expected, sizes, updated=reading.updated)
+    series = _series(history, expected, reading, wrong.element)
+    return Finding(
+        "fail", cause, f"{where} {what}: {wrong.extent}", where, wrong.actual, wrong.expected, pattern, series
+    )
 
 
 def _judge_barriers(scenario: StoreScenario, history: History) -> Finding | None:
@@ -91,7 +105,7 @@ def _judge_barriers(scenario: StoreScenario, history: History) -> Finding | None
     return None
 
 
-def _judge_updater(scenario: StoreScenario, history: History, due: StoreDue) -> Finding | None:
+def _judge_updater(scenario: StoreScenario, history: History, expected: StoreExpectations) -> Finding | None:
     calls = evidence(history, Place(len(scenario.ranks[0]), 0, 0, "updates"))
     for number, (summed, stored) in enumerate(calls, 1):
         if summed != stored:
@@ -99,21 +113,21 @@ def _judge_updater(scenario: StoreScenario, history: History, due: StoreDue) -> 
             return Finding(
                 "fail", "wrong-device", message, f"update {number}", summed, stored, "the push skipped the merge"
             )
-    if len(calls) != due.updater_calls:
-        message = f"the updater ran {len(calls)} times for {due.updater_calls} pushes of a key"
-        return Finding("fail", "update-count", message, "the updater", str(len(calls)), str(due.updater_calls))
+    if len(calls) != expected.updater_calls:
+        message = f"the updater ran {len(calls)} times for {expected.updater_calls} pushes of a key"
+        return Finding("fail", "update-count", message, "the updater", str(len(calls)), str(expected.updater_calls))
     return None
 
 
-def _evidence(scenario: StoreScenario, due: StoreDue) -> Pass:
+def _evidence(scenario: StoreScenario, expected: StoreExpectations) -> Pass:
     """Count what was compared in a scenario that went as it should."""
-    compared: Counter[str] = Counter(PULLED if each.changed else UNCHANGED for each in due.readings.values())
-    if any(each.key is not None for each in due.readings.values()):
+    compared: Counter[str] = Counter(PULLED if each.changed else UNCHANGED for each in expected.readings.values())
+    if any(each.key is not None for each in expected.readings.values()):
         compared.setdefault(PULLED, 0)
     if barriers := min(sum(isinstance(each, Barrier) for each in own) for own in scenario.ranks):
         compared[BARRIERS] = barriers if len(scenario.ranks) > 1 else 0
-    if due.updater_calls is not None:
-        compared[UPDATER_CALLS] = due.updater_calls
+    if expected.updater_calls is not None:
+        compared[UPDATER_CALLS] = expected.updater_calls
     if refusals := controlled_refusals(scenario):
         compared[REFUSALS] = refusals
     return Pass(dict(compared))
@@ -122,7 +136,7 @@ def _evidence(scenario: StoreScenario, due: StoreDue) -> Pass:
 def judge(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
     scenario = play.scenario
     assert isinstance(scenario, StoreScenario)
-    due = interpret(scenario, offer)
+    expected = interpret(scenario, offer)
     sizes = world_sizes(*offer.layout(play.devices, play.workers), play.workers)
     for index in range(max(map(len, scenario.ranks))):
         for rank, operations in enumerate(scenario.ranks):
@@ -131,15 +145,19 @@ def judge(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
                 if isinstance(operation, Call) and operation.refused:
                     finding = must_be_refused(history, index, rank, operation.refused)
                 else:
-                    finding = _judge_read(history, due, index, rank, sizes) if (index, rank) in due.readings else None
+                    finding = (
+                        _judge_read(history, expected, index, rank, sizes)
+                        if (index, rank) in expected.readings
+                        else None
+                    )
             except CutShort:
                 continue
             if finding:
                 return finding
     finding = _judge_barriers(scenario, history)
-    if not finding and due.updater_calls is not None:
-        finding = _judge_updater(scenario, history, due)
+    if not finding and expected.updater_calls is not None:
+        finding = _judge_updater(scenario, history, expected)
     if not (finding or history.mishaps):
-        for reading in due.readings.values():
-            require_power(reading.due.value.radius, reading.due.effect, reading.about)
-    return finding or _evidence(scenario, due)
+        for reading in expected.readings.values():
+            require_power(reading.expected.value.radius, reading.expected.effect, reading.about)
+    return finding or _evidence(scenario, expected)

@@ -1,4 +1,4 @@
-"""Walks a cell's training plays beside the oracle, giving each moment at which something is due."""
+"""Walks a cell's training plays beside the oracle, giving each moment at which something is expected."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -38,11 +38,11 @@ class Moment:
     def key(self) -> tuple[int, int, int]:
         return self.play, self.operation, self.step
 
-    def seen(self, quantity: str, rank: int) -> Any:
+    def actual(self, quantity: str, rank: int) -> Any:
         return evidence(self.history, Place(self.operation, self.step, rank, quantity))
 
     def by_replica(self, quantity: str) -> list[dict[str, Any]]:
-        return [arrays for rank in range(self.ranks) for arrays in self.seen(quantity, rank)]
+        return [arrays for rank in range(self.ranks) for arrays in self.actual(quantity, rank)]
 
 
 def _steps(model: Model, operation: ops.TrainingOperation, windows: Sequence[ops.Window]) -> Iterator[list[Update]]:

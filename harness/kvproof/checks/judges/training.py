@@ -9,7 +9,7 @@ import numpy as np
 from kvproof.checks import evidence as kinds
 from kvproof.checks.judges import data, movement
 from kvproof.checks.judges.compare import factor, lost_precision, mismatch, require_power, show, world_sizes
-from kvproof.checks.judges.explain import WrongArray
+from kvproof.checks.judges.explain import WrongArray, counts_padding
 from kvproof.checks.judges.observations import evidence, must_be_refused
 from kvproof.checks.judges.timeline import Moment, Point, moments, series_through
 from kvproof.model import training_scenario as ops
@@ -73,20 +73,20 @@ class _Judge:
 
     def _placement(self, moment: Moment) -> _Findings:
         flag = moment.scenario.update_on_kvstore
-        due = None if flag is None else "store" if flag else "worker"
+        expected = None if flag is None else "store" if flag else "worker"
         for rank in range(moment.ranks):
-            signs = moment.seen("placement", rank)
+            signs = moment.actual("placement", rank)
             if not signs or not set(signs.values()) <= {"store", "worker"}:
                 raise CannotTell(f"the driver breaks the contract: placement() returned {dict(signs)}")
             self.compared[kinds.PLACEMENTS] += len(signs)
-            due = due or next(iter(signs.values()))
-            if wrong := [sign for sign, place in signs.items() if place != due]:
-                seen, asked = f"on the {signs[wrong[0]]}", "left unset" if flag is None else flag
-                message = f"update_on_kvstore was {asked}, and rank {rank} updates {seen} ({', '.join(wrong)})"
+            expected = expected or next(iter(signs.values()))
+            if wrong := [sign for sign, place in signs.items() if place != expected]:
+                actual, asked = f"on the {signs[wrong[0]]}", "left unset" if flag is None else flag
+                message = f"update_on_kvstore was {asked}, and rank {rank} updates {actual} ({', '.join(wrong)})"
                 pattern = (
                     "what it says and what it does differ" if len(wrong) < len(signs) else "the choice was ignored"
                 )
-                yield Finding("fail", "flag-ignored", message, f"rank {rank}", seen, f"on the {due}", pattern)
+                yield Finding("fail", "flag-ignored", message, f"rank {rank}", actual, f"on the {expected}", pattern)
 
     def _counts(self, moment: Moment) -> _Findings:
         counts = [
@@ -103,11 +103,11 @@ class _Judge:
         )
 
         def point(other: Moment) -> Point:
-            return other.updates[-1].number, other.seen("counts", rank)[device].get(name), other.updates[-1].count
+            return other.updates[-1].number, other.actual("counts", rank)[device].get(name), other.updates[-1].count
 
         walk = moments(self._plays, self._histories, self._offer, Mutation())
         series = series_through(moment, walk, "counts", f"counter {name!r} on replica {replica}", point)
-        message = f"{where} stands at {count} updates, and {update.count} are due"
+        message = f"{where} stands at {count} updates, and {update.count} are expected"
         pattern = factor(count, update.count, self._sizes(moment))
         yield Finding("fail", "update-count", message, where, str(count), str(update.count), pattern, series)
 
@@ -117,7 +117,7 @@ class _Judge:
         alike = not (drift or self._offer.asynchronous) and all(each.keys() == replicas[0].keys() for each in replicas)
         for replica, arrays in enumerate(replicas[:1] if alike else replicas):  # if alike, then bit for bit
             update = moment.updates[replica // moment.devices]
-            for name, due in getattr(update, quantity).items():
+            for name, expected in getattr(update, quantity).items():
                 if name not in arrays:
                     if quantity == "weights":
                         raise CannotTell(f"the driver breaks the contract: weights() lacks {name!r}")
@@ -126,25 +126,31 @@ class _Judge:
                 self.compared[_KINDS[quantity]] += holders
                 if quantity == "weights" and movement.must_move(update, name):
                     self.compared[kinds.WEIGHT_CHANGES] += holders
-                if wrong := mismatch(arrays[name], due):
+                if wrong := mismatch(arrays[name], expected):
                     culprit = WrongArray(self._plays, self._histories, self._offer, moment, quantity, replica, name)
                     cause = "wrong-update" if quantity == "weights" else "wrong-gradient"
                     cause = "replicas-differ" if drift else cause if np.isfinite(arrays[name]).all() else "non-finite"
                     where = f"step {update.number}, {quantity} of {name!r}, replica {replica}"
                     message = f"{where}: {wrong.extent}" + (", and the replicas disagree" if drift else "")
                     series = culprit.series(wrong.element)
-                    yield Finding("fail", cause, message, where, wrong.seen, wrong.due, culprit.pattern(), series)
+                    yield Finding(
+                        "fail", cause, message, where, wrong.actual, wrong.expected, culprit.pattern(), series
+                    )
         yield drift
 
-    def _reported(self, moment: Moment, quantity: str, what: str, due: Ball, where: str) -> _Findings:
-        self._bounds.append((float(due.radius), abs(float(due.mid)) / moment.ranks / moment.devices, what))
+    def _reported(self, moment: Moment, quantity: str, what: str, expected: Ball, where: str) -> _Findings:
+        self._bounds.append((float(expected.radius), abs(float(expected.mid)) / moment.ranks / moment.devices, what))
         for rank in range(moment.ranks):
-            seen = evidence(moment.history, Place(moment.operation, max(0, moment.step), rank, quantity))
+            actual = evidence(moment.history, Place(moment.operation, max(0, moment.step), rank, quantity))
             self.compared[_KINDS[quantity]] += 1
-            if wrong := mismatch(seen, due):
-                message = f"{where}: rank {rank} reports another {what} than one device would"
-                pattern = "" if quantity == "learning_rate" else factor(seen, due.mid, self._sizes(moment))
-                yield Finding("fail", "wrong-report", message, f"{where}, rank {rank}", wrong.seen, wrong.due, pattern)
+            if wrong := mismatch(actual, expected):
+                message = f"{where}: the {what} that rank {rank} reports differs from one device's"
+                pattern = "" if quantity == "learning_rate" else factor(actual, expected.mid, self._sizes(moment))
+                if quantity == "metric" and counts_padding(self._plays, self._histories, self._offer, moment, actual):
+                    pattern = "the samples that pad the last batch are counted in the loss"
+                yield Finding(
+                    "fail", "wrong-report", message, f"{where}, rank {rank}", wrong.actual, wrong.expected, pattern
+                )
 
     def _moved(self, found: Finding | int) -> _Findings:
         if isinstance(found, Finding):
@@ -180,23 +186,23 @@ class _Judge:
             yield from self._moved(movement.in_step(moment))
         for quantity, what in _REPORTED.items():
             if quantity in moment.quantities and not update.skipped:
-                due = getattr(update, quantity)
-                due = Ball.of(due, 24).inexact(4) if quantity == "learning_rate" else due
-                if due is None:
+                expected = getattr(update, quantity)
+                expected = Ball.of(expected, 24).inexact(4) if quantity == "learning_rate" else expected
+                if expected is None:
                     raise CannotTell(f"the scenario is not legal: it observes a {what}, and has none")
-                yield from self._reported(moment, quantity, what, due, f"step {update.number}")
+                yield from self._reported(moment, quantity, what, expected, f"step {update.number}")
         bound = max(float(np.max(weight.radius)) for weight in update.weights.values())
         moved = max(float(np.abs(weight.mid - update.before[name]).max()) for name, weight in update.weights.items())
         self._bounds.append((bound, moved / moment.ranks / moment.devices, f"step {update.number}"))
 
-    def _update_count(self, moment: Moment, due: int) -> _Findings:
+    def _update_count(self, moment: Moment, expected: int) -> _Findings:
         if not moment.history.mishaps:
             for rank in range(moment.ranks):
                 places = moment.history.observations
                 taken = len({p.step for p in places if p[::2] == (moment.operation, rank) and p.quantity in _KINDS})
-                if taken != due:
-                    message = f"rank {rank} took {taken} updates, and the data and the window length make {due}"
-                    yield Finding("fail", "update-count", message, f"rank {rank}", str(taken), str(due))
+                if taken != expected:
+                    message = f"rank {rank} took {taken} updates, and the data and the window length make {expected}"
+                    yield Finding("fail", "update-count", message, f"rank {rank}", str(taken), str(expected))
 
     def _operation(self, moment: Moment) -> _Findings:
         operations = moment.scenario.operations
@@ -209,8 +215,8 @@ class _Judge:
             case ops.Fit():
                 epochs = self._served(moment, operation, "served")
                 if operation.judged == "updates":
-                    due = data.due_updates(operation, moment.ranks * moment.devices, self._offer)
-                    yield from self._update_count(moment, due)
+                    expected = data.expected_updates(operation, moment.ranks * moment.devices, self._offer)
+                    yield from self._update_count(moment, expected)
                 yield data.judge_coverage(epochs, operation, self._offer)
                 if operation.judged == "order":
                     yield data.judge_order(epochs, operation)

@@ -33,7 +33,7 @@ def short_window_dropped() -> None:
 
 @fault("B3", "deepspeedai/DeepSpeed/pull/7985")
 def last_pass_after_reduction() -> None:
-    """The last pass of a window is added to the gradient only after the replicas' gradients have been summed."""
+    """The last micro-batch of a window is added to the gradient only after the replicas' gradients have been summed."""
 
     @around(f"{LOOP}.step")
     def _(step: Any, loop: Any, window: Any) -> None:
@@ -49,7 +49,7 @@ def last_pass_after_reduction() -> None:
 
 @fault("B3", "deepspeedai/DeepSpeed/pull/6550")
 def later_windows_lose_a_pass() -> None:
-    """From the second window on the pass counter is one off, so the second pass overwrites the first."""
+    """From the second window on the micro-batch counter is one off, so the second micro-batch overwrites the first."""
 
     @around(f"{LOOP}.step")
     def _(step: Any, loop: Any, window: Any) -> None:
@@ -59,7 +59,7 @@ def later_windows_lose_a_pass() -> None:
 
 @fault("B3", "horovod/horovod/pull/3496")
 def window_ends_one_pass_early() -> None:
-    """The test for the end of a window is one off, so its last pass goes to the next update."""
+    """The test for the end of a window is one off, so its last micro-batch goes to the next update."""
 
     @around(f"{LOOP}.step")
     def _(step: Any, loop: Any, window: Any) -> None:
@@ -71,7 +71,7 @@ def window_ends_one_pass_early() -> None:
 
 @fault("B3 B5", "pytorch/pytorch/issues/69031")
 def only_last_pass_marks_use() -> None:
-    """Only a window's last pass notes which parameters were used, so the others' gradients are dropped."""
+    """Only a window's last micro-batch notes which parameters were used, so the others' gradients are dropped."""
 
     @around(f"{LOOP}.step")
     def _(step: Any, loop: Any, window: Any) -> None:

@@ -23,7 +23,7 @@ def weight_decay_by_default() -> None:
 
 @fault("F1 F2", "deepspeedai/DeepSpeed/issues/5214")
 def default_rate_beats_schedule() -> None:
-    """The optimizer's default learning rate replaces the base rate that was given to its schedule."""
+    """The optimizer's default learning rate replaces the one that was given to its schedule."""
 
     @around("kvref.optimizer:create")
     def _(create: Any, name: str, **options: Any) -> Any:
@@ -145,7 +145,7 @@ def optimizer_keeps_old_scale() -> None:
 
 @fault("F2", "apache/mxnet/issues/15152", devices=1)
 def single_array_skips_checks() -> None:
-    """The shortcut for a push of one array does not look at its number type."""
+    """The shortcut for a push of one array does not look at its dtype."""
 
     @around("kvref.keys:Directory.group")
     def _(group: Any, known: Any, pairs: Any, **options: Any) -> Any:
