@@ -14,6 +14,7 @@ import msgspec
 
 from kvproof.model.record import RECORD_NAME, Result, RunRecord
 from kvproof.model.scenario import ScenarioFile
+from kvproof.model.scenario_json import parse_scenarios
 from kvproof.model.storage import digest, is_below
 
 # A run writes its reports just after its record, so one that is this much newer was edited.
@@ -77,7 +78,7 @@ def _record(folder: Path) -> RunRecord | None:
 
 def _scenario(text: str) -> ScenarioFile | None:
     with suppress(msgspec.DecodeError, RecursionError):
-        file = msgspec.json.decode(text, type=ScenarioFile)
+        file = parse_scenarios(text, ScenarioFile)
         if _is_as_written(text, indent=None) or _is_as_written(text, indent=1):
             return file
     return None

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from kvproof.guest.contract import Unobservable
+from kvproof.guest.protocol.scenarios import Scenario
 from kvproof.model.offer import Capabilities
-from kvproof.model.scenario import Play, Scenario
+from kvproof.model.scenario import Play
 
 
 @dataclass(frozen=True)

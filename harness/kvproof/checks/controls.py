@@ -1,16 +1,15 @@
 """An error shows a refusal only if the same target accepts the scenario's legal twin."""
 
 from collections.abc import Sequence
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from kvproof.checks.check import CheckContext
 from kvproof.checks.store_plan import StorePlan, some_keys
+from kvproof.guest.protocol.operations import Die
+from kvproof.guest.protocol.store_scenario import Call, StoreScenario, Verb
+from kvproof.guest.protocol.training_scenario import Train, TrainingScenario
 from kvproof.model.offer import Capabilities
-from kvproof.model.operations import Die
 from kvproof.model.scenario import Play
-from kvproof.model.store_scenario import Call, StoreScenario, Verb
-from kvproof.model.training_scenario import Train, TrainingScenario
 
 # For a verb that a scenario only misuses, as a shrunk one may: the kind of round that makes a sound call of it.
 _ROUNDS: dict[Verb, Verb] = {

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from kvproof.model import store_scenario as store
-from kvproof.model import training_scenario as training
+from kvproof.guest.protocol import store_scenario as store
+from kvproof.guest.protocol import training_scenario as training
+from kvproof.guest.protocol.scenarios import StockScenario
 from kvproof.model.errors import CannotTell
 from kvproof.model.offer import Capabilities
-from kvproof.model.scenario import Play, StockScenario
+from kvproof.model.scenario import Play
 from kvproof.oracle.store import interpret
 
 _MAX_REPLICAS = 256

@@ -1,13 +1,13 @@
 """Reads off a scenario which features it needs, so that no check has to list them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kvproof.guest import features
-from kvproof.model import store_scenario as store
-from kvproof.model import training_scenario as training
+from kvproof.guest.protocol import store_scenario as store
+from kvproof.guest.protocol import training_scenario as training
+from kvproof.guest.protocol.operations import Die, Optimizer
+from kvproof.guest.protocol.scenarios import LifecycleScenario, Scenario, SettingScenario, StockScenario
 from kvproof.model.offer import Capabilities
-from kvproof.model.operations import Die, Optimizer
-from kvproof.model.scenario import LifecycleScenario, Scenario, SettingScenario, StockScenario
 
 _IN_STEP = "replicas in step"  # not a feature: every store but an asynchronous one has it
 _STORE_OPERATIONS = {
@@ -79,7 +79,7 @@ def _store(scenario: store.StoreScenario, devices: int) -> Iterator[str]:
         yield "keys_by_name"
 
 
-def _windows(windows: tuple[training.Window, ...]) -> Iterator[str]:
+def _windows(windows: Iterable[training.Window]) -> Iterator[str]:
     for window in windows:
         batches = [batch for own in window for batch in own]
         sizes = {len(batch.samples) for batch in batches}

@@ -4,7 +4,7 @@ import random
 from typing import Literal
 
 from kvproof.checks.check import CheckContext
-from kvproof.model.scenario import Row, StockScenario
+from kvproof.guest.protocol.scenarios import Row, StockScenario
 
 _LENGTH = 12
 _VOCABULARY = 32

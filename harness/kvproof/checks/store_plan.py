@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from kvproof.checks.check import CheckContext
+from kvproof.guest.protocol import store_scenario as ops
+from kvproof.guest.protocol.operations import DType, Meet, Optimizer, Recipe, Shape
 from kvproof.guest.recipes import mix
-from kvproof.model import store_scenario as ops
-from kvproof.model.operations import DType, Meet, Optimizer, Recipe, Shape
 from kvproof.oracle.error_bounds import PRECISION
 
 Buffers = tuple[tuple[str, ...], ...]  # for each key, a buffer for each device
@@ -48,7 +47,7 @@ class StorePlan:
         """Return new values, small enough that their sums are exact."""
         room = (1 << PRECISION[self._dtype]) // (self.context.replicas * _ROUNDS_OF_ROOM)
         seed = mix(self.context.seed, next(self._serial))
-        return replace(Recipe(shape, seed, 1, max(2, min(1000, room)), dtype=self._dtype), **changes)
+        return replace(Recipe(shape, seed, 1, max(2, min(1000, room)), dtype=self._dtype), **changes)  # type: ignore[arg-type]
 
     def like(self, key: ops.Key, **changes: object) -> Recipe:
         template = self._templates[key]

@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from msgspec.structs import replace
-
 from kvproof.checks.check import CheckContext
+from kvproof.guest.protocol import training_scenario as ops
+from kvproof.guest.protocol.operations import Optimizer, Recipe, Schedule, Shape
 from kvproof.guest.recipes import mix
-from kvproof.model import training_scenario as ops
-from kvproof.model.operations import Optimizer, Recipe, Schedule, Shape
 
 # Learning rates are powers of two, so that SGD rounds nothing. Every option is given: frameworks' defaults differ.
 _BETAS = {"learning_rate": 0.25, "beta1": 0.75, "beta2": 0.875}

@@ -34,7 +34,7 @@ def main(arguments: argparse.Namespace) -> int:
     from kvproof.matrix.controller import announce
     from kvproof.matrix.request import read_request
     from kvproof.model.record import exit_status
-    from kvproof.model.storage import to_json
+    from kvproof.model.scenario_json import scenarios_to_json
     from kvproof.report import publish, replacing, terminal
     from kvproof.tools.explore import Exploration, explore, passes
     from kvproof.tools.single_target import open_single_target
@@ -55,7 +55,7 @@ def main(arguments: argparse.Namespace) -> int:
     notes = [f"Generated scenarios, from seed {single.config.seed}: {counts or 'none'}."]
     if interrupted:
         notes.append("The search was interrupted.")
-    outcomes = [Outcome(found.result, to_json(found.file, indent=1)) for found in exploration.found.values()]
+    outcomes = [Outcome(found.result, scenarios_to_json(found.file, indent=1)) for found in exploration.found.values()]
     record = single.record(run, [*outcomes, *map(Outcome, passes(exploration))], out, notes=notes)
     record.results[:] = [
         replace(each, replay=shlex.join(["kvproof", "replay", str(out / each.evidence), *single.target_flags()]))

@@ -5,9 +5,6 @@ import itertools
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from kvproof.execution.message_router import Delivery
 from kvproof.execution.processes import describe_exit
@@ -16,29 +13,16 @@ from kvproof.guest.channel import Channel
 from kvproof.guest.contract import Unobservable
 from kvproof.guest.cuda import CPU
 from kvproof.guest.protocol import Message, control, play
+from kvproof.guest.protocol.observations import Quantity
+from kvproof.guest.protocol.scenarios import LifecycleScenario, Scenario
+from kvproof.guest.protocol.store_scenario import StoreScenario
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Mishap, Place
 from kvproof.model.offer import Capabilities
-from kvproof.model.scenario import LifecycleScenario, Scenario
-from kvproof.model.store_scenario import StoreScenario
 
 _GRACE_S = 0.3  # after one rank fails, for the rest to say what happened to them
 _EXIT_GRACE_S = 5.0  # between a rank's connection closing and its exit status
 _MAX_SILENCES = 20  # a scenario that keeps making progress still ends, after this many deadlines
-_PLAIN = frozenset([str, int, float, bool, type(None)])
-
-
-def _in_full(value: Any) -> Any:
-    """Return plain data with every field, defaults included, so that a guest needs no schema."""
-    if type(value) in _PLAIN:
-        return value
-    if isinstance(value, msgspec.Struct):
-        config = value.__struct_config__
-        tag = {config.tag_field: config.tag} if config.tag_field else {}
-        return tag | {name: _in_full(getattr(value, name)) for name in value.__struct_fields__}
-    if isinstance(value, tuple) and value and isinstance(value[0], tuple | msgspec.Struct):
-        return [_in_full(item) for item in value]
-    return value
 
 
 class _Exchange:
@@ -91,9 +75,8 @@ class _Exchange:
         message, rank, channel = delivery
         match message:
             case play.Observed():
-                self.history.observations[Place(message.operation, message.step, rank, message.quantity)] = (
-                    message.value
-                )
+                place: Place[object] = Place(message.operation, message.step, rank, Quantity(message.quantity))
+                self.history.observations[place] = message.value
             case play.Progress():
                 self._positions[rank] = message.operation
             case play.Played():
@@ -176,11 +159,10 @@ class World:
 
     def play(self, scenario: Scenario, folder: Path) -> History:
         """Play a scenario. Raises `Unobservable` or `CannotTell` where the driver says so."""
-        plain = _in_full(scenario)
-        shares = [plain] * self._ranks
-        if isinstance(scenario, StoreScenario):  # a rank need not read the operations of the others
-            shares = [{"kind": plain["kind"], "operations": own} for own in plain["ranks"]]
-        requests = [play.PlayScenario(share, str(folder)) for share in shares]
+        if isinstance(scenario, StoreScenario):
+            requests = [play.PlayScenario(play.StoreShare(own), str(folder)) for own in scenario.ranks]
+        else:
+            requests = [play.PlayScenario(scenario, str(folder))] * self._ranks
         target, starts_cuda = self._process.target, self._gpus and isinstance(scenario, LifecycleScenario)
         return self._exchange(requests, target.start_deadline_s if starts_cuda else target.deadline_s).history
 

@@ -7,7 +7,6 @@ import json
 import socket
 import struct
 import sys
-from operator import itemgetter
 from typing import Any, TypeVar
 
 from kvproof.guest.protocol import TAG, Message, lift, lower
@@ -20,22 +19,6 @@ _MAX_HEADER_BYTES = 1 << 28
 _MAX_ARRAY_BYTES = 1 << 32
 _ARRAY = "array"
 _UNHURRIED = getattr(socket, "MSG_MORE", 0)
-
-
-class _Absent(KeyError, AttributeError):
-    pass
-
-
-class Record(dict):  # type: ignore[type-arg]  # not subscriptable in Python 3.7
-    """A dict whose items can be read as attributes."""
-
-    def __missing__(self, name: str) -> Any:
-        raise _Absent(name)
-
-    def __getattr__(self, name: str) -> Any:
-        value = self[name]
-        setattr(Record, name, property(itemgetter(name)))  # to get here Python builds an error, at ten times the cost
-        return value
 
 
 class _Encoder(json.JSONEncoder):
@@ -68,8 +51,6 @@ class _Decoder:
         self._body = io.BytesIO()
 
     def _lift(self, items: dict[str, Any]) -> object:
-        if TAG not in items:
-            return Record(items)
         if items.get(TAG) != _ARRAY:
             return lift(items)
         import numpy as np

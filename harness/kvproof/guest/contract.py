@@ -7,6 +7,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from typing import Literal
+
+    from kvproof.guest.protocol.scenarios import StockScenario
+    from kvproof.guest.protocol.store_scenario import Key
     from kvproof.guest.recipes import Array
     from kvproof.guest.workload import Setup, Window
 
@@ -49,15 +53,15 @@ class Store:
     def __init__(self, world: World) -> None:
         self.world = world
 
-    def init(self, keys: list[Any], values: list[Any]) -> None:
+    def init(self, keys: list[Key], values: list[Any]) -> None:
         """Store a copy of one buffer for each key. Every rank calls it, and rank 0's values count."""
         raise NotImplementedError
 
-    def push(self, keys: list[Any], values: list[list[Any]]) -> None:
+    def push(self, keys: list[Key], values: list[list[Any]]) -> None:
         """Add up each key's buffers over all devices and ranks. The sum replaces the stored value, or updates it."""
         raise NotImplementedError
 
-    def pull(self, keys: list[Any], outs: list[list[Any]]) -> None:
+    def pull(self, keys: list[Key], outs: list[list[Any]]) -> None:
         """Copy each key's value, as of this rank's last push, into all its buffers."""
         raise NotImplementedError
 
@@ -123,7 +127,7 @@ class Trainer:
 class Stock:
     """One of the framework's own models, built from `scenario.seed` with no dropout. See `StockScenario`."""
 
-    def __init__(self, world: World, scenario: Any) -> None:
+    def __init__(self, world: World, scenario: StockScenario) -> None:
         self.world = world
         self.scenario = scenario
 
@@ -159,7 +163,7 @@ class KVStore:
     tunings: Sequence[str] = ()  # names of options that must not change any result; see `Setup.tuning`
     entry_points: Mapping[str, Callable[[World], object]] = field(default_factory=dict)  # calls that join the job
     settings: Mapping[str, str] = field(default_factory=dict)  # for `Driver.setting`: name -> "", or why it is unseen
-    architectures: Mapping[str, str] = field(default_factory=dict)  # further stock models: "classifier" or "causal"
+    architectures: Mapping[str, Literal["classifier", "causal"]] = field(default_factory=dict)  # further stock models
     optimizer_defaults: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # as documented
 
 

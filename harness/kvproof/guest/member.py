@@ -17,15 +17,10 @@ from kvproof.guest.players import lifecycle, single, store, training
 from kvproof.guest.players.session import Session, summarise
 from kvproof.guest.protocol import Message
 from kvproof.guest.protocol.control import LIFELINE, Broken, GuestSpec, RankSpec
-from kvproof.guest.protocol.play import Join, Joined, Played, PlayScenario, Raised, Skipped
+from kvproof.guest.protocol.play import Join, Joined, Played, PlayScenario, Raised, Skipped, StoreShare
+from kvproof.guest.protocol.scenarios import LifecycleScenario, StockScenario
+from kvproof.guest.protocol.training_scenario import TrainingScenario
 
-_PLAYERS = {
-    "store": store.play,
-    "training": training.play,
-    "lifecycle": lifecycle.play,
-    "stock": single.play_stock,
-    "setting": single.play_setting,
-}
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 _GUEST = os.path.dirname(os.path.abspath(__file__))
 
@@ -54,15 +49,25 @@ def _join(session: Session) -> Joined:
     session.operation = None
     size = session.driver.join(session.world)
     if isinstance(size, bool) or not hasattr(size, "__index__"):
-        raise ContractError(f"join() returned {size!r}, and the number of ranks is due")
+        raise ContractError(f"join() returned {size!r}, and the number of ranks is expected")
     return Joined(size.__index__())
 
 
 def _play_scenario(session: Session, request: PlayScenario) -> Played:
     session.operation = -1
     session.begin(request.folder)
+    scenario = request.scenario
     try:
-        _PLAYERS[request.scenario.kind](session, request.scenario)
+        if isinstance(scenario, StoreShare):
+            store.play(session, scenario.operations)
+        elif isinstance(scenario, TrainingScenario):
+            training.play(session, scenario)
+        elif isinstance(scenario, LifecycleScenario):
+            lifecycle.play(session, scenario)
+        elif isinstance(scenario, StockScenario):
+            single.play_stock(session, scenario)
+        else:
+            single.play_setting(session, scenario)
     finally:
         session.whereabouts.finish()
     return Played()

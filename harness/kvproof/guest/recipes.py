@@ -10,6 +10,9 @@ from zlib import crc32
 import numpy as np
 
 if TYPE_CHECKING:
+    from kvproof.guest.protocol.operations import Recipe
+    from kvproof.guest.protocol.training_scenario import Parameter
+
     Array = np.ndarray[Any, Any]
 
 _PERIOD = 16381  # a longer array repeats itself, which is quicker; no chunk, bucket or shard has this prime length
@@ -56,7 +59,7 @@ def _few_numbers(seed: int, size: int, low: int, high: int) -> Array:
     return _whole_numbers([seed], size, low, high)
 
 
-def make(recipe: Any) -> Array:
+def make(recipe: Recipe) -> Array:
     """Return a recipe's values as float32; for a row-sparse one, only its rows."""
     shape = tuple(recipe.shape) if recipe.rows is None else (len(recipe.rows), *recipe.shape[1:])
     size = _size(shape)
@@ -67,7 +70,7 @@ def make(recipe: Any) -> Array:
     return values if recipe.scale == 1 else values * np.float32(recipe.scale)
 
 
-def targets(seed: int, parameter: Any, samples: Sequence[int]) -> Array:
+def targets(seed: int, parameter: Parameter, samples: Sequence[int]) -> Array:
     """Return each sample's target for a parameter, along a new first axis. For a sparse one it is one row."""
     shape = tuple(parameter.start.shape[1:] if parameter.role == "sparse" else parameter.start.shape)
     name, size, (low, high) = parameter.name, _size(shape), parameter.targets
@@ -78,7 +81,7 @@ def targets(seed: int, parameter: Any, samples: Sequence[int]) -> Array:
     return made.reshape((len(samples), *shape))
 
 
-def rows(seed: int, parameter: Any, samples: Sequence[int]) -> Array:
+def rows(seed: int, parameter: Parameter, samples: Sequence[int]) -> Array:
     """Return the row of a sparse parameter that each sample uses. No sample uses the last of several rows."""
     usable = max(1, parameter.start.shape[0] - 1)
     return np.array([mix("row", seed, parameter.name, sample) % usable for sample in samples], dtype=np.int64)

@@ -11,12 +11,12 @@ import runpy
 import sys
 from collections.abc import Iterable, Mapping
 from importlib.util import module_from_spec, spec_from_file_location
-from typing import Any
+from types import ModuleType
 
 from kvproof.guest import cuda, features
 from kvproof.guest.contract import ContractError, Driver, KVStore, Stock, Store, Trainer, Unobservable
 from kvproof.guest.drivers import BUILT_IN
-from kvproof.guest.protocol.description import Described
+from kvproof.guest.protocol.description import DeclaredKVStore, Described
 
 _REQUIRED = {
     "store": (Store, {"init": "keys, values", "push": "keys, values", "pull": "keys, outs"}),
@@ -24,10 +24,9 @@ _REQUIRED = {
     "stock": (Stock, {"update": "", "plain": "dtype"}),
 }
 _OPTIONAL = {"store": features.STORE_METHODS, "trainer": features.TRAINER_METHODS, "stock": {}}
-_COPIED = ("distributed", "asynchronous", "process_per_device", "reusable", "own_gpus", "unavailable")
 
 
-def _import_file(path: str) -> Any:
+def _import_file(path: str) -> ModuleType:
     spec = spec_from_file_location("kvproof_user_driver", path)
     if spec is None or spec.loader is None or not os.path.isfile(path):
         raise ContractError(f"there is no Python file {path}")
@@ -48,7 +47,7 @@ def load_driver(name: str, *, launched: bool) -> Driver:
     ]
     found = [each for each in defined if not any(other is not each and issubclass(other, each) for other in defined)]
     if len(found) != 1:
-        raise ContractError(f"{name} defines {len(found)} subclasses of kvproof.guest.Driver, and one is due")
+        raise ContractError(f"{name} defines {len(found)} subclasses of kvproof.guest.Driver, and one is expected")
     if found[0].kvstores is Driver.kvstores:
         raise ContractError(f"{found[0].__name__} lacks the method kvstores(self)")
     driver = found[0]()
@@ -73,9 +72,9 @@ def _check_arguments(owner: type, name: str, arguments: str) -> None:
         try:
             inspect.signature(method).bind("self", *filter(None, arguments.split(", ")))
         except TypeError:
-            due = ", ".join(filter(None, ["self", arguments]))
-            seen = inspect.signature(method)
-            raise ContractError(f"{owner.__name__}.{name} takes {seen}, and ({due}) is due") from None
+            expected = ", ".join(filter(None, ["self", arguments]))
+            actual = inspect.signature(method)
+            raise ContractError(f"{owner.__name__}.{name} takes {actual}, and ({expected}) is expected") from None
 
 
 def _methods(owner: type, table: Mapping[str, tuple[str, str]]) -> set[str]:
@@ -85,10 +84,10 @@ def _methods(owner: type, table: Mapping[str, tuple[str, str]]) -> set[str]:
     return present
 
 
-def _part_features(part: str, owner: Any) -> set[str]:
+def _part_features(part: str, owner: object) -> set[str]:
     base, required = _REQUIRED[part]
     if not (isinstance(owner, type) and issubclass(owner, base)):
-        raise ContractError(f"`{part}` is {owner!r}, and a subclass of kvproof.guest.{base.__name__} is due")
+        raise ContractError(f"`{part}` is {owner!r}, and a subclass of kvproof.guest.{base.__name__} is expected")
     for name, arguments in required.items():
         if getattr(owner, name) is getattr(base, name):
             raise ContractError(f"{owner.__name__} lacks the method {name}({arguments})")
@@ -104,7 +103,7 @@ def _check_names(names: Iterable[str], valid: Iterable[str], what: str) -> None:
         raise ContractError(f"`{what}` has the unknown feature {name!r}. The nearest is {nearest[0]!r}.")
 
 
-def _offer(driver: Driver, kvstore: KVStore) -> dict[str, Any]:
+def _declare(driver: Driver, kvstore: KVStore) -> DeclaredKVStore:
     offered = set(features.ASSUMED) | set(kvstore.features) | _methods(type(driver), features.DRIVER_METHODS)
     parts = [part for part in features.PARTS if getattr(kvstore, part) is not None]
     if not parts and not kvstore.unavailable:
@@ -117,14 +116,22 @@ def _offer(driver: Driver, kvstore: KVStore) -> dict[str, Any]:
     for declared, method in (("entry_points", "probe"), ("settings", "setting")):
         if getattr(kvstore, declared) and method not in offered:
             raise ContractError(f"`{declared}` needs the driver's method {features.meaning(method)}")
-    return {
-        "features": sorted(offered - set(kvstore.lacks)),
-        "tunings": list(kvstore.tunings),
-        "entry_points": list(kvstore.entry_points),
-        "optimizer_defaults": {name: dict(values) for name, values in kvstore.optimizer_defaults.items()},
-        **{name: dict(getattr(kvstore, name)) for name in ("lacks", "conventions", "settings", "architectures")},
-        **{name: getattr(kvstore, name) for name in _COPIED},
-    }
+    return DeclaredKVStore(
+        features=sorted(offered - set(kvstore.lacks)),
+        lacks=dict(kvstore.lacks),
+        conventions=dict(kvstore.conventions),
+        distributed=kvstore.distributed,
+        asynchronous=kvstore.asynchronous,
+        process_per_device=kvstore.process_per_device,
+        reusable=kvstore.reusable,
+        own_gpus=kvstore.own_gpus,
+        unavailable=kvstore.unavailable,
+        tunings=list(kvstore.tunings),
+        entry_points=list(kvstore.entry_points),
+        settings=dict(kvstore.settings),
+        architectures=dict(kvstore.architectures),
+        optimizer_defaults={name: dict(values) for name, values in kvstore.optimizer_defaults.items()},
+    )
 
 
 def _version(package: str) -> str:
@@ -136,30 +143,24 @@ def _version(package: str) -> str:
         return str(getattr(sys.modules.get(package), "__version__", "unknown"))
 
 
-def _gpus(driver: Driver) -> dict[str, Any]:
-    try:
-        return {"gpus": driver.gpus(), "exclusive_gpus": cuda.is_exclusive()}
-    except Unobservable as reason:
-        return {"gpus": 0, "why_no_gpus": str(reason)}
-
-
 def describe(driver: Driver) -> Described:
     kvstores = driver.kvstores()
     if not (isinstance(kvstores, Mapping) and kvstores and all(isinstance(v, KVStore) for v in kvstores.values())):
-        raise ContractError(f"kvstores() returned {kvstores!r}, and a dict of names to kvproof.guest.KVStore is due")
+        raise ContractError(
+            f"kvstores() returned {kvstores!r}, and a dict of names to kvproof.guest.KVStore is expected"
+        )
     for name in kvstores:
         if not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
             raise ContractError(f"the kvstore name {name!r} may hold only letters, digits, '_' and '-'")
-    declared: Any = driver.refusal_types
+    declared: object = driver.refusal_types
     if not (
         isinstance(declared, (tuple, list)) and all(isinstance(e, type) and issubclass(e, Exception) for e in declared)
     ):
         raise ContractError(f"`refusal_types` is {declared!r}, and a tuple of exception classes is expected")
-    return Described(
-        {
-            "kvstores": {name: _offer(driver, kvstore) for name, kvstore in kvstores.items()},
-            **_gpus(driver),
-            "python": platform.python_version(),
-            "packages": {package: _version(package) for package in ("numpy", *driver.packages)},
-        }
-    )
+    declarations = {name: _declare(driver, kvstore) for name, kvstore in kvstores.items()}
+    try:
+        gpus, exclusive, why_no_gpus = driver.gpus(), cuda.is_exclusive(), ""
+    except Unobservable as reason:
+        gpus, exclusive, why_no_gpus = 0, False, str(reason)
+    packages = {package: _version(package) for package in ("numpy", *driver.packages)}
+    return Described(platform.python_version(), packages, gpus, why_no_gpus, exclusive, declarations)

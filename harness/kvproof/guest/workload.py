@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kvproof.guest import recipes
+from kvproof.guest.protocol import training_scenario as ops
 
 if TYPE_CHECKING:
+    from kvproof.guest.protocol.operations import Optimizer
     from kvproof.guest.recipes import Array
 
     Saw = Callable[[int, int, Sequence[int]], None]  # is told of an epoch, a device, and one batch's samples
@@ -26,9 +28,9 @@ FOREIGN_OFFSET = 3  # added to the start weights of a trainer that is to load a 
 class Setup:
     """How to build a model and its optimizer. An option is only ever set for a driver that offers its feature."""
 
-    parameters: Sequence[Any]  # each has name, role (dense, sparse, frozen or buffer), tied_to, lr_mult and wd_mult
+    parameters: Sequence[ops.Parameter]  # name, role (dense, sparse, frozen or buffer), tied_to, lr_mult and wd_mult
     starts: Sequence[Mapping[str, Array]]  # for each device, the start weights by name; none for a second, tied name
-    optimizer: Any  # name; options, by MXNet's names; schedule, None or with form, base, factor, every and length
+    optimizer: Optimizer  # name; options, by MXNet's names; schedule, None or with form, base, factor, every and length
     dtype: str
     update_on_kvstore: bool | None
     clip_norm: float | None
@@ -42,7 +44,7 @@ class Setup:
     accumulates: bool  # some window has several passes
     leaves_unused: bool  # some batch leaves a parameter out
     shifted: bool  # use other device ids than usual
-    previous: Any  # None, or the closed `Trainer` whose optimizer object is to be used again
+    previous: object  # None, or the driver's own closed `Trainer`, whose optimizer object is to be used again
 
 
 @dataclass(frozen=True)
@@ -90,24 +92,17 @@ class Dataset:
     accumulation: int
     shuffle: bool
     drop_last: bool
-    _scenario: Any
+    _scenario: ops.TrainingScenario
 
     def batch(self, samples: Sequence[int]) -> Batch:
-        return make_batch(self._scenario, [int(sample) for sample in samples])
+        return make_batch(self._scenario, ops.Batch([int(sample) for sample in samples]))
 
 
-def make_batch(
-    scenario: Any,
-    samples: Sequence[int],
-    *,
-    scale: float = 1.0,
-    unused: Sequence[str] = (),
-    poisoned: str = "",
-    poison: str = "inf",
-) -> Batch:
-    used = [each for each in scenario.parameters if each.role != "buffer" and each.name not in unused]
-    targets = {each.name: recipes.targets(scenario.seed, each, samples) * np.float32(scale) for each in used}
-    if poisoned:
-        targets[poisoned].flat[-1] = float(poison)
+def make_batch(scenario: ops.TrainingScenario, batch: ops.Batch) -> Batch:
+    samples, scale = batch.samples, np.float32(batch.scale)
+    used = [each for each in scenario.parameters if each.role != "buffer" and each.name not in batch.unused]
+    targets = {each.name: recipes.targets(scenario.seed, each, samples) * scale for each in used}
+    if batch.poisoned:
+        targets[batch.poisoned].flat[-1] = float(batch.poison)
     rows = {each.name: recipes.rows(scenario.seed, each, samples) for each in used if each.role == "sparse"}
     return Batch(list(samples), targets, rows)

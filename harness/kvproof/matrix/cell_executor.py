@@ -22,7 +22,7 @@ from kvproof.model.finding import with_finding
 from kvproof.model.offer import Description
 from kvproof.model.passing import Pass, conclude
 from kvproof.model.record import Result
-from kvproof.model.storage import to_json
+from kvproof.model.scenario_json import scenarios_to_json
 
 if TYPE_CHECKING:
     from kvproof.matrix.runner import Runner
@@ -134,7 +134,7 @@ class CellExecutor:
         result, evidence = self._runners[key].run(cell)
         if required and result.verdict == "pass" and CPU in result.cards:
             raise _TooFewGpus(f"The run requires GPUs, and {cell.world.target} kept this cell's arrays on the CPU.")
-        return Outcome(result, to_json(evidence) if evidence else "")
+        return Outcome(result, scenarios_to_json(evidence) if evidence else "")
 
     def _run_notebook(self, cell: Cell) -> Outcome:
         config, devices = self._plan.config, cell.world.devices

@@ -11,9 +11,9 @@ from typing import IO
 
 from kvproof.execution.environments import cache_folder
 from kvproof.guest import cuda
+from kvproof.guest.protocol.training_scenario import Restart, TrainingScenario
 from kvproof.model.errors import CannotTell
 from kvproof.model.scenario import Play
-from kvproof.model.training_scenario import Restart, TrainingScenario
 
 LOCKS_VARIABLE = "KVPROOF_GPU_LOCKS"
 _WAIT_S = 4 * 3600.0

@@ -44,7 +44,7 @@ class Runner:
     ) -> None:
         if description.why_no_gpus:
             gpus = ()  # or the framework would try those that it cannot use
-        self._description = description if gpus is None else replace(description, gpus=len(gpus))
+        self._description = description if gpus is None else dataclasses.replace(description, gpus=len(gpus))
         self._seed = seed
         self._host = TargetProcess(target, gpus=gpus)
         self._worlds = WorldPool(self._host, description, self._description.gpus)

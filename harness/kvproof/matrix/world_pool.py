@@ -8,12 +8,13 @@ from kvproof.execution.removal import remove_tree
 from kvproof.execution.target_process import TargetProcess
 from kvproof.execution.world import World
 from kvproof.guest.contract import Unobservable
-from kvproof.model import store_scenario, training_scenario
+from kvproof.guest.protocol import store_scenario, training_scenario
+from kvproof.guest.protocol.operations import Die
+from kvproof.guest.protocol.scenarios import LifecycleScenario, Scenario
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History
 from kvproof.model.offer import Description
-from kvproof.model.operations import Die
-from kvproof.model.scenario import LifecycleScenario, Play, Scenario
+from kvproof.model.scenario import Play
 
 _Size = tuple[str, int, int]  # kvstore, devices, workers
 _STARTS = 2  # a world that fails to start this often in a row is not tried again

@@ -1,10 +1,11 @@
 """What a driver declares, as the harness holds it. `guest/contract.py` says what each field means."""
 
+from dataclasses import dataclass, field
 from typing import Literal
 
-from msgspec import Struct, convert, field
+from msgspec import Struct, convert
 
-from kvproof.guest.protocol.description import Described
+from kvproof.guest.protocol.description import Described, InterpreterFacts, KVStoreFacts
 
 
 class Conventions(Struct, frozen=True, forbid_unknown_fields=True):
@@ -26,38 +27,23 @@ class Conventions(Struct, frozen=True, forbid_unknown_fields=True):
     metrics: Literal["exact", "padded"] = "exact"
 
 
-class Capabilities(Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True)
+class Capabilities(KVStoreFacts):
     """One kvstore type of one target."""
 
     features: frozenset[str] = frozenset()
-    lacks: dict[str, str] = field(default_factory=dict)
-    conventions: Conventions = Conventions()
-    distributed: bool = False
-    asynchronous: bool = False
-    process_per_device: bool = False
-    reusable: bool = True
-    own_gpus: bool = False
-    unavailable: str = ""
-    tunings: tuple[str, ...] = ()
-    entry_points: tuple[str, ...] = ()
-    settings: dict[str, str] = field(default_factory=dict)
-    architectures: dict[str, Literal["classifier", "causal"]] = field(default_factory=dict)
-    optimizer_defaults: dict[str, dict[str, float]] = field(default_factory=dict)
+    conventions: Conventions = field(default_factory=Conventions)
 
     def layout(self, devices: int, workers: int) -> tuple[int, int]:
         """Return the number of ranks (processes) in such a world, and the devices of each."""
         return (workers * devices, 1) if self.process_per_device else (workers, devices)
 
 
-class Description(Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Description(InterpreterFacts):
     """What a target's interpreter says of itself."""
 
     kvstores: dict[str, Capabilities]
-    python: str
-    packages: dict[str, str]
-    gpus: int
-    why_no_gpus: str = ""  # and how to mend it, where the driver knows
-    exclusive_gpus: bool = False  # a card serves one process at a time
 
     def too_few_gpus(self, target: str, required: int) -> str:
         """Say why the target does not meet `require_gpus`; nothing if it does."""
@@ -68,4 +54,4 @@ class Description(Struct, frozen=True, kw_only=True):
 
 def read_description(message: Described) -> Description:
     """Raises `msgspec.ValidationError` where the driver declared a value that the contract does not allow."""
-    return convert(message.fields, Description)
+    return convert(message, Description, from_attributes=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kvproof.guest.protocol.operations import Optimizer
 from kvproof.model.errors import CannotTell
 from kvproof.model.offer import Capabilities, Conventions
-from kvproof.model.operations import Optimizer
 from kvproof.oracle.error_bounds import Ball, constant
 
 _OFF_UNLESS_SET = {"momentum": 0.0, "wd": 0.0, "clip_gradient": 0.0}

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from kvproof.guest import recipes
-from kvproof.model import store_scenario as ops
+from kvproof.guest.protocol import store_scenario as ops
+from kvproof.guest.protocol.operations import Die, Meet, Recipe
 from kvproof.model.errors import CannotTell
 from kvproof.model.offer import Capabilities
-from kvproof.model.operations import Die, Meet, Recipe
 from kvproof.oracle.error_bounds import PRECISION, Ball, Floats, constant, is_power_of_two, total
 from kvproof.oracle.expected import Expected
 from kvproof.oracle.optimizers import Rule, Slot, compress, only_rows

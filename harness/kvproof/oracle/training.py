@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kvproof.guest import recipes
-from kvproof.model import training_scenario as ops
+from kvproof.guest.protocol import training_scenario as ops
+from kvproof.guest.protocol.operations import Recipe
 from kvproof.model.errors import CannotTell
 from kvproof.model.offer import Capabilities
-from kvproof.model.operations import Recipe
 from kvproof.oracle.error_bounds import PRECISION, Ball, Floats, is_power_of_two, joined, total
 from kvproof.oracle.optimizers import Rule, Slot, compress, only_rows
 

@@ -21,7 +21,7 @@ from kvproof.model.errors import UsageError
 from kvproof.model.passing import Pass, conclude
 from kvproof.model.record import Result
 from kvproof.model.scenario import Play, ScenarioFile, scenario_file_of
-from kvproof.model.storage import to_json
+from kvproof.model.scenario_json import scenarios_to_json
 from kvproof.tools.single_target import SingleTarget
 
 _SIZES = {"devices": (1, 2, 3, 4), "workers": (2,)}  # where neither the flags nor the config say
@@ -125,7 +125,7 @@ class _Search:
         def holds(play: Play) -> None:
             if time.monotonic() > (stop_shrinking if failures else stop):
                 raise _OutOfTime
-            if (text := to_json(play)) not in results:  # so a flaky target looks steady, and costs one play
+            if (text := scenarios_to_json(play)) not in results:  # so a flaky target looks steady, and costs one play
                 results[text] = self._named(self._runner.run_plays(host, [play], confirm=False), kvstore, play)
                 if not failures:
                     self._note(results[text], kvstore, play)
@@ -143,7 +143,7 @@ class _Search:
             pass
         finally:  # Ctrl-C too keeps the best so far
             if failures:
-                play, result = min(failures, key=lambda failure: len(to_json(failure[0])))
+                play, result = min(failures, key=lambda failure: len(scenarios_to_json(failure[0])))
                 self._exploration.found[_signature(result)] = self._found(result, play)
         if failures:
             self._confirm(host, play, result)

@@ -8,10 +8,10 @@ from kvproof.checks.judges import judge
 from kvproof.checks.judges.compare import factor, mismatch, read_pattern, world_sizes
 from kvproof.checks.judges.timeline import moments
 from kvproof.checks.training_plan import TrainingPlan, with_any_schedule
-from kvproof.model import training_scenario as ops
+from kvproof.guest.protocol import training_scenario as ops
+from kvproof.guest.protocol.operations import Optimizer, Recipe
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
-from kvproof.model.operations import Optimizer, Recipe
 from kvproof.model.scenario import Play
 from kvproof.oracle.error_bounds import Ball
 from kvproof.oracle.expected import Expected

@@ -1,7 +1,6 @@
 """Generated scenarios are legal, and use only what a target offers, whatever that is."""
 
 import hypothesis
-import msgspec
 import pytest
 from hypothesis import strategies as st
 
@@ -13,7 +12,7 @@ from kvproof.checks.needs import reason_to_skip
 from kvproof.guest import features
 from kvproof.model.offer import Capabilities
 from kvproof.model.scenario import Play
-from kvproof.model.storage import to_json
+from kvproof.model.scenario_json import parse_scenarios, scenarios_to_json
 
 EVERYTHING = frozenset(
     [*features.STORE_METHODS, *features.TRAINER_METHODS, *features.ASSUMED, *features.DECLARED, *features.PARTS]
@@ -36,7 +35,7 @@ def test_a_generated_scenario_can_be_played_and_saved(name, kind, data):
     play = data.draw(plays(kind, [CheckContext(offer, devices, 1 + offer.distributed) for devices in (1, 3)]))
     assert why_illegal([play], offer) == ""
     assert reason_to_skip(play.scenario, offer, offer.layout(play.devices, play.workers)[1]) == ""
-    assert msgspec.json.decode(to_json(play), type=Play) == play
+    assert parse_scenarios(scenarios_to_json(play), Play) == play
 
 
 @pytest.mark.parametrize(("devices", "skipped"), [(2, False), (4, True)])

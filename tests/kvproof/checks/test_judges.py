@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from kvproof.checks.judges import judge
-from kvproof.model import store_scenario as store
-from kvproof.model import training_scenario as training
+from kvproof.guest.protocol import store_scenario as store
+from kvproof.guest.protocol import training_scenario as training
+from kvproof.guest.protocol.operations import Optimizer, Recipe
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Mishap, Place
 from kvproof.model.offer import Capabilities
-from kvproof.model.operations import Optimizer, Recipe
 from kvproof.model.passing import Pass
 from kvproof.model.scenario import Play
 

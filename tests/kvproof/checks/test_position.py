@@ -1,8 +1,8 @@
 import pytest
 
 from kvproof.checks.judges.data import judge_position
+from kvproof.guest.protocol.training_scenario import Fit, Refit
 from kvproof.model.errors import CannotTell
-from kvproof.model.training_scenario import Fit, Refit
 
 # Two epochs of two replicas. With two batches to an update, each epoch ends on a short window.
 WHOLE = [[[[0], [2], [4]], [[1], [3], [5]]], [[[5], [3], [1]], [[4], [2], [0]]]]

@@ -2,7 +2,6 @@ import json
 import re
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from kvproof.checks.check import CheckContext
@@ -12,6 +11,7 @@ from kvproof.guest import Unobservable, features
 from kvproof.model.cell import WorldKey
 from kvproof.model.offer import Capabilities
 from kvproof.model.scenario import Play
+from kvproof.model.scenario_json import parse_scenarios, scenarios_to_json
 
 EVERYTHING = Capabilities(
     features=frozenset([*features.ASSUMED, *features.DECLARED, *features.PARTS, *features.STORE_METHODS]),
@@ -45,7 +45,7 @@ def test_cells_have_ids_of_their_own_and_scenarios_that_can_be_stored(devices, w
             plays = CHECKS[cell.check].plays(CheckContext(EVERYTHING, devices, workers, seed=5), cell.choices)
         except Unobservable:
             continue
-        assert msgspec.json.decode(msgspec.json.encode(plays), type=list[Play]) == plays, cell.id
+        assert [parse_scenarios(scenarios_to_json(play), Play) for play in plays] == plays, cell.id
 
 
 @pytest.mark.parametrize("check", ["aggregation.sum", "equivalence.step", "equivalence.stock"])

@@ -41,7 +41,7 @@ def test_init_replaces_nothing(kvproof, tmp_path):
     ("old", "new", "complaint"),
     [
         ("def pull(", "def fetch(", "MyStore lacks the method pull(keys, outs)"),
-        ("def push(self, keys, values)", "def push(self, values)", "(self, keys, values) is due"),
+        ("def push(self, keys, values)", "def push(self, values)", "(self, keys, values) is expected"),
         ("store=MyStore", "store=MyStore, features=['flaot16']", "The nearest is 'float16'"),
         ("    def init(", "    def read(self, buffer):\n        return None\n\n    def init(", "read"),
         ("from kvproof", "import no_such_store\nfrom kvproof", "No module named 'no_such_store'"),

@@ -6,12 +6,12 @@ import pytest
 
 from kvproof.checks.registry import cells_of
 from kvproof.execution.target_process import TargetProcess
+from kvproof.guest.protocol.operations import Recipe
+from kvproof.guest.protocol.store_scenario import Call, Create, StoreScenario
 from kvproof.matrix.runner import Runner
 from kvproof.model.cell import Target, WorldKey
 from kvproof.model.errors import CannotTell
-from kvproof.model.operations import Recipe
 from kvproof.model.scenario import Play
-from kvproof.model.store_scenario import Call, Create, StoreScenario
 
 DRIVER = """
 import numpy as np

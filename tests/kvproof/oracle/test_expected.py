@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from kvproof.guest import recipes
-from kvproof.model import store_scenario as store
-from kvproof.model import training_scenario as training
+from kvproof.guest.protocol import store_scenario as store
+from kvproof.guest.protocol import training_scenario as training
+from kvproof.guest.protocol.operations import Meet, Optimizer, Recipe, Schedule
 from kvproof.model.errors import CannotTell
 from kvproof.model.offer import Capabilities, Conventions
-from kvproof.model.operations import Meet, Optimizer, Recipe, Schedule
 from kvproof.oracle.error_bounds import Ball
 from kvproof.oracle.optimizers import Rule, Slot, compress
 from kvproof.oracle.store import interpret

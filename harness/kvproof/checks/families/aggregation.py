@@ -5,9 +5,9 @@ import random
 from kvproof.checks.check import CheckContext, check, require
 from kvproof.checks.store_plan import SUBTRACT, StorePlan, keys_of, some_keys
 from kvproof.checks.training_plan import OPTIMIZERS
-from kvproof.model import store_scenario as ops
-from kvproof.model.operations import DType, Recipe
-from kvproof.model.scenario import Scenario
+from kvproof.guest.protocol import store_scenario as ops
+from kvproof.guest.protocol.operations import DType, Recipe
+from kvproof.guest.protocol.scenarios import Scenario
 
 _ODD_SHAPES = ((1,), (2,), (3,), (7,), (5, 3), (2, 3, 5), (257,))
 _BOUNDARY_SIZES = (4095, 4097, 65_537, 1_048_579)

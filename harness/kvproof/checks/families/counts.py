@@ -3,8 +3,8 @@
 from kvproof.checks.check import CheckContext, check, require
 from kvproof.checks.evidence import UPDATE_COUNTS
 from kvproof.checks.training_plan import TrainingPlan, on_worker, scheduled, sites, with_any_schedule
-from kvproof.model import training_scenario as ops
-from kvproof.model.scenario import Scenario
+from kvproof.guest.protocol import training_scenario as ops
+from kvproof.guest.protocol.scenarios import Scenario
 
 
 @check("counts.updates", "D1", ("adam", "adamax", "ftml"), sites, wants=(UPDATE_COUNTS,))

@@ -2,8 +2,8 @@
 
 from kvproof.checks.check import CheckContext, check
 from kvproof.checks.training_plan import TrainingPlan, on_worker
-from kvproof.model.scenario import Scenario
-from kvproof.model.training_scenario import Fit
+from kvproof.guest.protocol.scenarios import Scenario
+from kvproof.guest.protocol.training_scenario import Fit
 
 
 def _fit(context: CheckContext, fit: Fit) -> Scenario:

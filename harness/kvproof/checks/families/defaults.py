@@ -2,9 +2,9 @@
 
 from kvproof.checks.check import CheckContext, check
 from kvproof.checks.training_plan import TrainingPlan
-from kvproof.model.operations import Optimizer, Recipe
-from kvproof.model.scenario import Scenario, SettingScenario
-from kvproof.model.training_scenario import Parameter, Train
+from kvproof.guest.protocol.operations import Optimizer, Recipe
+from kvproof.guest.protocol.scenarios import Scenario, SettingScenario
+from kvproof.guest.protocol.training_scenario import Parameter, Train
 
 _MOST_UPDATES = 6  # each widens the rounding bound, and on an asynchronous store each rank's push is one
 

@@ -7,9 +7,9 @@ from kvproof.checks.evidence import GRADIENTS
 from kvproof.checks.stock_plan import stock_scenario, stock_variants
 from kvproof.checks.store_plan import StorePlan, some_keys
 from kvproof.checks.training_plan import OPTIMIZERS, TrainingPlan, on_worker, sites
-from kvproof.model import training_scenario as ops
-from kvproof.model.operations import DType, Recipe
-from kvproof.model.scenario import Scenario
+from kvproof.guest.protocol import training_scenario as ops
+from kvproof.guest.protocol.operations import DType, Recipe
+from kvproof.guest.protocol.scenarios import Scenario
 
 _MOST_16_BIT_REPLICAS = 8
 _TOO_COARSE = "16-bit rounding over so many replicas would hide the part of one"

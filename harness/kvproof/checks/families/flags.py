@@ -1,14 +1,14 @@
 """Explicit settings take effect where the work is done, or are refused."""
 
-from msgspec.structs import replace
+from dataclasses import replace
 
 from kvproof.checks.check import SEVERAL_REPLICAS, CheckContext, check, where
 from kvproof.checks.store_plan import StorePlan, some_keys
 from kvproof.checks.training_plan import OPTIMIZERS, TrainingPlan, on_worker, sites
-from kvproof.model import store_scenario as store
-from kvproof.model import training_scenario as ops
-from kvproof.model.operations import Optimizer, Schedule
-from kvproof.model.scenario import Scenario
+from kvproof.guest.protocol import store_scenario as store
+from kvproof.guest.protocol import training_scenario as ops
+from kvproof.guest.protocol.operations import Optimizer, Schedule
+from kvproof.guest.protocol.scenarios import Scenario
 
 _PLACED = ("placement", "weights")
 

@@ -4,9 +4,10 @@ from kvproof.checks.check import SEVERAL_RANKS, CheckContext, check, require
 from kvproof.checks.evidence import REFUSALS, RESOURCES
 from kvproof.checks.store_plan import StorePlan, keys_of, some_keys
 from kvproof.checks.training_plan import TrainingPlan, on_worker
-from kvproof.model import store_scenario as ops
-from kvproof.model.operations import Delay
-from kvproof.model.scenario import LifecycleScenario, Play, Scenario
+from kvproof.guest.protocol import store_scenario as ops
+from kvproof.guest.protocol.operations import Delay
+from kvproof.guest.protocol.scenarios import LifecycleScenario, Scenario
+from kvproof.model.scenario import Play
 
 _NO_ENTRY = "the driver declares no entry points that join a job"
 _RACING_KEYS = 208  # a race that takes one key in twenty is then missed once in 40,000 runs

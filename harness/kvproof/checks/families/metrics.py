@@ -3,8 +3,8 @@
 from kvproof.checks.check import CheckContext, check
 from kvproof.checks.stock_plan import stock_scenario, stock_variants
 from kvproof.checks.training_plan import TrainingPlan, on_worker, scheduled, sites
-from kvproof.model.scenario import Scenario
-from kvproof.model.training_scenario import Evaluate
+from kvproof.guest.protocol.scenarios import Scenario
+from kvproof.guest.protocol.training_scenario import Evaluate
 
 
 @check("metrics.loss", "H3", ("", "accumulated"))

@@ -5,10 +5,10 @@ from kvproof.checks.evidence import BARRIERS, REFUSALS
 from kvproof.checks.needs import lacking
 from kvproof.checks.store_plan import SUBTRACT, StorePlan, some_keys
 from kvproof.checks.training_plan import TrainingPlan, on_worker, sites
-from kvproof.model import store_scenario as ops
-from kvproof.model import training_scenario as training
-from kvproof.model.operations import Delay, Die
-from kvproof.model.scenario import Scenario
+from kvproof.guest.protocol import store_scenario as ops
+from kvproof.guest.protocol import training_scenario as training
+from kvproof.guest.protocol.operations import Delay, Die
+from kvproof.guest.protocol.scenarios import Scenario
 
 _LAG_S = 0.04
 _NO_ROUNDS = "an asynchronous store has no rounds"

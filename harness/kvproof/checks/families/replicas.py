@@ -4,8 +4,8 @@ from kvproof.checks.check import CheckContext, check, where
 from kvproof.checks.evidence import STATES
 from kvproof.checks.store_plan import StorePlan, some_keys
 from kvproof.checks.training_plan import TrainingPlan, sites
-from kvproof.model import store_scenario as ops
-from kvproof.model.scenario import Scenario
+from kvproof.guest.protocol import store_scenario as ops
+from kvproof.guest.protocol.scenarios import Scenario
 
 
 @check("replicas.broadcast", "C1", ("init", "broadcast"))

@@ -4,8 +4,9 @@ import math
 
 from kvproof.checks.check import CheckContext, check
 from kvproof.checks.training_plan import TrainingPlan, on_worker, sites, with_any_schedule
-from kvproof.model import training_scenario as ops
-from kvproof.model.scenario import Play, Scenario
+from kvproof.guest.protocol import training_scenario as ops
+from kvproof.guest.protocol.scenarios import Scenario
+from kvproof.model.scenario import Play
 
 
 def _kept(context: CheckContext) -> tuple[str, ...]:

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from kvproof.checks.check import CheckContext
 from kvproof.checks.generation.store import store_scenario
 from kvproof.checks.generation.training import epoch_scenario, training_scenario
+from kvproof.guest.protocol.scenarios import Scenario
 from kvproof.model.offer import Capabilities
-from kvproof.model.scenario import Play, Scenario
+from kvproof.model.scenario import Play
 
 __all__ = ["kinds_of", "plays"]
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from kvproof.checks.check import CheckContext
 from kvproof.checks.training_plan import OPTIMIZERS
-from kvproof.model.operations import DType, Shape
+from kvproof.guest.protocol.operations import DType, Shape
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ from kvproof.checks.check import CheckContext
 from kvproof.checks.generation import choices
 from kvproof.checks.store_plan import StorePlan, keys_of
 from kvproof.checks.training_plan import OPTIMIZERS
-from kvproof.model import store_scenario as ops
-from kvproof.model.operations import Delay, Recipe
-from kvproof.model.scenario import Scenario
+from kvproof.guest.protocol import store_scenario as ops
+from kvproof.guest.protocol.operations import Delay, Recipe
+from kvproof.guest.protocol.scenarios import Scenario
 
 _ROWS = st.lists(st.integers(0, 6), max_size=4).map(sorted)
 _KEY_ORDER = st.lists(st.integers(0, 3), min_size=1, max_size=4)  # taken modulo the number of keys

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hypothesis import strategies as st
-from msgspec.structs import replace
 
 from kvproof.checks.check import CheckContext
 from kvproof.checks.generation import choices
 from kvproof.checks.training_plan import OPTIMIZERS, TrainingPlan, on_worker, scheduled, sites
-from kvproof.model import training_scenario as ops
-from kvproof.model.operations import Optimizer
-from kvproof.model.scenario import Scenario
+from kvproof.guest.protocol import training_scenario as ops
+from kvproof.guest.protocol.operations import Optimizer
+from kvproof.guest.protocol.scenarios import Scenario
 
 _MOMENTUM_RULES = ("sgd", "momentum", "nag")  # for the others, systems differ on where decay and limits enter
 

@@ -11,21 +11,25 @@ import numpy as np
 from kvproof.checks.evidence import SETTINGS, combined
 from kvproof.checks.judges import lifecycle, stock, store, training
 from kvproof.checks.judges.observations import CutShort, evidence
+from kvproof.guest.protocol.observations import NO_REFUSAL, SETTING
+from kvproof.guest.protocol.operations import Operation
+from kvproof.guest.protocol.scenarios import LifecycleScenario, Scenario, SettingScenario, StockScenario
+from kvproof.guest.protocol.store_scenario import Call, StoreScenario
+from kvproof.guest.protocol.training_scenario import TrainingScenario
 from kvproof.model.errors import CannotTell
 from kvproof.model.finding import Finding
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
 from kvproof.model.passing import Pass
-from kvproof.model.scenario import LifecycleScenario, Play, Scenario, SettingScenario, StockScenario
-from kvproof.model.store_scenario import Call, StoreScenario
-from kvproof.model.training_scenario import TrainingScenario
+from kvproof.model.scenario import Play
 
 
 def _judge_setting(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
     assert isinstance(play.scenario, SettingScenario)
     values = 0
     for rank in range(offer.layout(play.devices, play.workers)[0]):
-        single, here = evidence(history, Place(0, 0, rank, "setting"))
+        setting = evidence(history, Place(0, 0, rank, SETTING))
+        single, here = setting.single, setting.here
         if single is None and here is None:
             raise CannotTell(f"the driver gave no value for {play.scenario.name}")
         single, here = (each.tolist() if isinstance(each, np.ndarray) else each for each in (single, here))
@@ -48,9 +52,10 @@ def _activity(scenario: Scenario, rank: int, operation: int | None) -> str:
     operations = scenario.ranks[rank] if isinstance(scenario, StoreScenario) else scenario.operations
     if operation >= len(operations):
         return "closing"
-    if isinstance(call := operations[operation], Call):
+    call: Operation = operations[operation]
+    if isinstance(call, Call):
         return f"{call.verb} of key {call.keys[0]!r}" + (f" and {len(call.keys) - 1} more" if call.keys[1:] else "")
-    return f"operation {operation + 1}, {call.__struct_config__.tag}"
+    return f"operation {operation + 1}, {call.op}"
 
 
 def _mishap(play: Play, history: History) -> Finding:
@@ -60,7 +65,7 @@ def _mishap(play: Play, history: History) -> Finding:
     activity = _activity(play.scenario, mishap.rank, mishap.operation)
     what = f"rank {mishap.rank} raised {mishap.message}" if mishap.cause == "raised" else mishap.message
     if mishap.operation is not None:
-        doubt = history.observations.get(Place(mishap.operation, 0, mishap.rank, "no refusal"))
+        doubt = history.get(Place(mishap.operation, 0, mishap.rank, NO_REFUSAL))
         what += f". That is no refusal: {doubt}" if doubt else ""
     return Finding("fail", mishap.cause, f"in {activity}: {what}", f"rank {mishap.rank}, {activity}")
 

@@ -4,21 +4,24 @@ from collections import Counter
 from itertools import pairwise, zip_longest
 
 from kvproof.checks.judges.observations import evidence
+from kvproof.guest.protocol import observations
+from kvproof.guest.protocol.training_scenario import Batch, Fit, Pass, Refit, Window
 from kvproof.model.errors import CannotTell
 from kvproof.model.finding import Finding
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
-from kvproof.model.training_scenario import Batch, Fit, Pass, Refit, Window
 
 Epoch = list[list[list[int]]]  # by replica, then batch
 
 
 def served(history: History, operation: int, fit: Fit, ranks: int, replicas: int, leg: str = "served") -> list[Epoch]:
-    batches = [each for rank in range(ranks) for each in evidence(history, Place(operation, 0, rank, leg))]
-    count = max([fit.epochs, *(epoch + 1 for epoch, _, _ in batches)])
+    batches = [
+        each for rank in range(ranks) for each in evidence(history, Place(operation, 0, rank, observations.served(leg)))
+    ]
+    count = max([fit.epochs, *(batch.epoch + 1 for batch in batches)])
     epochs: list[Epoch] = [[[] for _ in range(replicas)] for _ in range(count)]
-    for epoch, replica, samples in batches:
-        epochs[epoch][replica].append(samples)
+    for batch in batches:
+        epochs[batch.epoch][batch.replica].append(batch.samples)
     return epochs
 
 

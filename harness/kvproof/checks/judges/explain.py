@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile, islice
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec import structs
 
 from kvproof.checks.judges.compare import factor, lost_precision, mismatch, not_finite, world_sizes, wrong_tail
 from kvproof.checks.judges.guesses import Guess, Scene, guesses, without
 from kvproof.checks.judges.observations import CutShort
 from kvproof.checks.judges.timeline import Moment, Point, moments, series_through
 from kvproof.guest import recipes
-from kvproof.model import training_scenario as ops
+from kvproof.guest.protocol import observations
+from kvproof.guest.protocol import training_scenario as ops
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History
 from kvproof.model.offer import Capabilities
@@ -37,7 +38,7 @@ def counts_padding(
     plays: Sequence[Play], histories: Sequence[History], offer: Capabilities, moment: Moment, actual: float
 ) -> bool:
     """Say whether an evaluation's loss is the mean over its samples and the repeats that even the replicas out."""
-    padding = replace(offer, conventions=replace(offer.conventions, metrics="padded"))
+    padding = replace(offer, conventions=structs.replace(offer.conventions, metrics="padded"))
     padded = next(each.metric for each in moments(plays, histories, padding, Mutation()) if each.key == moment.key)
     return padded is not None and mismatch(actual, padded) is None
 
@@ -56,7 +57,7 @@ class WrongArray:
 
     def _actual_and_expected(self, moment: Moment) -> tuple[Any, Ball | None]:
         rank, device = divmod(self.replica, moment.devices)
-        actual = moment.actual(self.quantity, rank)[device].get(self.name)
+        actual = moment.actual(observations.arrays(self.quantity), rank)[device].get(self.name)
         return actual, getattr(moment.updates[rank], self.quantity).get(self.name)
 
     def _alone(self, scenario: ops.TrainingScenario) -> ops.TrainingScenario:
@@ -71,7 +72,7 @@ class WrongArray:
     def _steps_explained(self, guess: Guess) -> int:
         """Count the steps, from the first wrong one on, that are as this mistake would make them."""
         plays = [replace(play, scenario=self._alone(guess.edit(play.scenario))) for play in self.plays]  # type: ignore[arg-type]
-        offer = replace(self.offer, conventions=replace(self.offer.conventions, **guess.conventions))
+        offer = replace(self.offer, conventions=structs.replace(self.offer.conventions, **guess.conventions))
         later = dropwhile(
             lambda each: each.key != self.moment.key, moments(plays, self.histories, offer, guess.mutation)
         )
@@ -127,7 +128,7 @@ class WrongArray:
         moment, parameters = self.moment, self.moment.scenario.parameters
         event = moment.scenario.operations[moment.operation - 1] if moment.operation and not moment.step else None
         if type(event) in _EVENTS:
-            words = "a checkpoint was loaded" if getattr(event, "checkpoint", "") else _EVENTS[type(event)]  # type: ignore[index]
+            words = "a checkpoint was loaded" if getattr(event, "checkpoint", "") else _EVENTS[type(event)]
             return f"it is the first step after {words}"
         if parameter.tied_to or any(each.tied_to == parameter.name for each in parameters):
             return "it is a tied parameter"

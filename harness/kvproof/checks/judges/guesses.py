@@ -1,14 +1,12 @@
 """The mistakes that a diagnosis tries on the oracle, the most specific first."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from msgspec.structs import replace
-
 from kvproof.checks.judges.compare import by_size
-from kvproof.model import training_scenario as ops
-from kvproof.model.operations import Delay
+from kvproof.guest.protocol import training_scenario as ops
+from kvproof.guest.protocol.operations import Delay
 from kvproof.oracle.training import Mutation
 
 Edit = Callable[[ops.TrainingScenario], ops.TrainingScenario]

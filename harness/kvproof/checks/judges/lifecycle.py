@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from kvproof.checks.evidence import RESOURCES, SUMS, combined
 from kvproof.checks.judges.observations import evidence
+from kvproof.guest.protocol import observations
+from kvproof.guest.protocol.scenarios import LifecycleScenario
 from kvproof.model.finding import Finding
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
 from kvproof.model.passing import Pass
-from kvproof.model.scenario import LifecycleScenario, Play
+from kvproof.model.scenario import Play
 
 
 def _built_again(held: Mapping[str, int], limit: Mapping[str, int], where: str, why: str) -> Finding | None:
@@ -31,23 +33,23 @@ def _judge_rank(
     alone: Mapping[str, Mapping[str, int]],
 ) -> Finding | Pass:
     compared = {SUMS: 0, RESOURCES: 0}
-    unbuilt = {"communicators": history.observations.get(Place(-1, 0, rank, "communicators before"), 0)}
+    unbuilt = {"communicators": history.get(Place(-1, 0, rank, observations.COMMUNICATORS_BEFORE)) or 0}
     called: list[str] = []
-    held: Mapping[str, int] = {}
+    held: dict[str, int] = {}
     for index, name in enumerate(calls):
         if name == "leave":
             called = []
             continue
         where = f"rank {rank} after {', '.join(calls[: index + 1])}"
-        error = evidence(history, Place(index, 0, rank, "refusal"))
+        error = evidence(history, Place(index, 0, rank, observations.REFUSAL))
         if error is not None and not (called and "strict_entry" in offer.features):
             return Finding("fail", "raised", f"{where} raised {error}", where)
-        probe, expected = evidence(history, Place(index, 0, rank, "probe")), ranks * (ranks + 1) // 2
+        probe, expected = evidence(history, Place(index, 0, rank, observations.PROBE)), ranks * (ranks + 1) // 2
         if probe != expected:
             return Finding(
                 "fail", "wrong-sum", f"{where}: a sum over the ranks is wrong", where, f"{probe:g}", str(expected)
             )
-        before, held = held, evidence(history, Place(index, 0, rank, "held"))
+        before, held = held, evidence(history, Place(index, 0, rank, observations.RESOURCES))
         finding = _built_again(held, before, where, "before this repeated call") if name in called else None
         if ranks > 1:  # a lone rank's own number comes back from a job that does not exist, too
             compared[SUMS] += 1
@@ -70,12 +72,12 @@ def judge(plays: Sequence[Play], histories: Sequence[History], offer: Capabiliti
     ]
     ranks, _ = offer.layout(plays[0].devices, plays[0].workers)
     # A first call that raised on some rank has built only a part, which is no measure for the other orders.
-    refusals = [Place(0, 0, rank, "refusal") for rank in range(ranks)]
-    whole = [(calls, history) for calls, history in played if not any(map(history.observations.get, refusals))]
+    refusals = [Place(0, 0, rank, observations.REFUSAL) for rank in range(ranks)]
+    whole = [(calls, history) for calls, history in played if not any(map(history.get, refusals))]
     passes = []
     for rank in range(ranks):
-        first = Place(0, 0, rank, "held")
-        alone = {calls[0]: history.observations[first] for calls, history in whole if first in history.observations}
+        first = Place(0, 0, rank, observations.RESOURCES)
+        alone = {calls[0]: held for calls, history in whole if (held := history.get(first)) is not None}
         for calls, history in played:
             if isinstance(found := _judge_rank(calls, history, rank, ranks, offer, alone), Finding):
                 return found

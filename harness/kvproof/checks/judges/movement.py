@@ -11,6 +11,7 @@ import numpy as np
 
 from kvproof.checks.judges.compare import show
 from kvproof.checks.judges.timeline import Moment
+from kvproof.guest.protocol import observations
 from kvproof.guest.workload import FOREIGN_OFFSET
 from kvproof.model.errors import CannotTell
 from kvproof.model.finding import Finding
@@ -51,10 +52,9 @@ def _judge(update: Update, before: Sequence[_Weights], after: Sequence[_Weights]
 
 def in_step(moment: Moment) -> Finding | int:
     """Judge one update of a fit against the weights that were observed before it."""
-    update, after = moment.updates[0], moment.by_replica("weights")
-    before = (
-        replace(moment, step=moment.step - 1).by_replica("weights") if moment.step else [update.before] * len(after)
-    )
+    weights = observations.arrays("weights")
+    update, after = moment.updates[0], moment.by_replica(weights)
+    before = replace(moment, step=moment.step - 1).by_replica(weights) if moment.step else [update.before] * len(after)
     return _judge(update, before, after, f"step {update.number}")
 
 
@@ -62,8 +62,8 @@ def in_fit(moment: Moment, leg: str) -> Finding | int:
     """Judge a whole fit, or the `resumed` leg of one, against the weights that its trainer was built with."""
     start, update = replace(moment, step=0), moment.first_update
     assert update is not None
-    if not any(start.actual(leg, rank) for rank in range(moment.ranks)):
+    if not any(start.actual(observations.served(leg), rank) for rank in range(moment.ranks)):
         return 0
-    after, offset = start.by_replica(f"weights once {leg}"), FOREIGN_OFFSET if leg == "resumed" else 0
+    after, offset = start.by_replica(observations.weights_after(leg)), FOREIGN_OFFSET if leg == "resumed" else 0
     before = {name: weight + offset for name, weight in update.before.items()}
     return _judge(update, [before] * len(after), after, "the end of the run")

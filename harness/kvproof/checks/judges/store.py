@@ -11,20 +11,21 @@ from kvproof.checks.controls import controlled_refusals
 from kvproof.checks.evidence import BARRIERS, PULLED, REFUSALS, UNCHANGED, UPDATER_CALLS
 from kvproof.checks.judges.compare import mismatch, read_pattern, require_power, world_sizes
 from kvproof.checks.judges.observations import CutShort, evidence, must_be_refused
+from kvproof.guest.protocol import observations
+from kvproof.guest.protocol.store_scenario import Barrier, Call, StoreScenario
 from kvproof.model.finding import Finding
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
 from kvproof.model.passing import Pass
 from kvproof.model.record import Series
 from kvproof.model.scenario import Play
-from kvproof.model.store_scenario import Barrier, Call, StoreScenario
 from kvproof.oracle.store import Reading, StoreExpectations, interpret
 
 
 def _series(history: History, expected: StoreExpectations, wrong: Reading, element: int) -> Series | None:
     points: dict[int, tuple[float | None, float]] = {}
     for (operation, rank), reading in expected.readings.items():
-        actual = history.observations.get(Place(operation, 0, rank, "value"))
+        actual = history.get(Place(operation, 0, rank, observations.VALUE))
         if (
             reading.about == wrong.about
             and actual is not None
@@ -62,8 +63,11 @@ def _judge_read(
 ) -> Finding | None:
     reading = expected.readings[operation, rank]
     where = f"round {reading.round}, {reading.about}" if reading.round else reading.about
-    actual = evidence(history, Place(operation, 0, rank, "value"))
-    if reading.rows is not None and (rows := evidence(history, Place(operation, 0, rank, "rows"))) != reading.rows:
+    actual = evidence(history, Place(operation, 0, rank, observations.VALUE))
+    if (
+        reading.rows is not None
+        and (rows := evidence(history, Place(operation, 0, rank, observations.ROWS))) != reading.rows
+    ):
         actual = _with_absent_rows(actual, rows, reading)
         if actual is None:
             return Finding(
@@ -91,13 +95,17 @@ def _judge_read(
 
 def _judge_barriers(scenario: StoreScenario, history: History) -> Finding | None:
     times = [
-        [evidence(history, Place(index, 0, rank, "barrier")) for index, op in enumerate(ops) if isinstance(op, Barrier)]
+        [
+            evidence(history, Place(index, 0, rank, observations.BARRIER))
+            for index, op in enumerate(ops)
+            if isinstance(op, Barrier)
+        ]
         for rank, ops in enumerate(scenario.ranks)
     ]
     for number, barrier in enumerate(zip(*times, strict=False), 1):
-        early = min(range(len(barrier)), key=lambda rank: barrier[rank][1])
-        late = max(range(len(barrier)), key=lambda rank: barrier[rank][0])
-        if barrier[early][1] < barrier[late][0]:
+        early = min(range(len(barrier)), key=lambda rank: barrier[rank].left)
+        late = max(range(len(barrier)), key=lambda rank: barrier[rank].entered)
+        if barrier[early].left < barrier[late].entered:
             message = f"rank {early} left barrier {number} before rank {late} had entered it"
             return Finding(
                 "fail", "barrier-leaks", message, f"barrier {number}, rank {early}", "it went on", "it waits"
@@ -106,8 +114,9 @@ def _judge_barriers(scenario: StoreScenario, history: History) -> Finding | None
 
 
 def _judge_updater(scenario: StoreScenario, history: History, expected: StoreExpectations) -> Finding | None:
-    calls = evidence(history, Place(len(scenario.ranks[0]), 0, 0, "updates"))
-    for number, (summed, stored) in enumerate(calls, 1):
+    calls = evidence(history, Place(len(scenario.ranks[0]), 0, 0, observations.UPDATER_CALLS))
+    for number, call in enumerate(calls, 1):
+        summed, stored = call.summed, call.stored
         if summed != stored:
             message = f"call {number} of the updater had the sum on {summed} and the stored value on {stored}"
             return Finding(

@@ -4,11 +4,12 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
+from typing import TypeVar
 
 from kvproof.checks.judges import data
 from kvproof.checks.judges.observations import CutShort, evidence
-from kvproof.model import training_scenario as ops
+from kvproof.guest.protocol import training_scenario as ops
+from kvproof.guest.protocol.observations import Quantity
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
@@ -16,6 +17,8 @@ from kvproof.model.record import Series
 from kvproof.model.scenario import Play
 from kvproof.oracle.error_bounds import Ball
 from kvproof.oracle.training import Checkpoints, Model, Mutation, Update
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,10 @@ class Moment:
     def key(self) -> tuple[int, int, int]:
         return self.play, self.operation, self.step
 
-    def actual(self, quantity: str, rank: int) -> Any:
+    def actual(self, quantity: Quantity[T], rank: int) -> T:
         return evidence(self.history, Place(self.operation, self.step, rank, quantity))
 
-    def by_replica(self, quantity: str) -> list[dict[str, Any]]:
+    def by_replica(self, quantity: Quantity[list[T]]) -> list[T]:
         return [arrays for rank in range(self.ranks) for arrays in self.actual(quantity, rank)]
 
 

@@ -12,12 +12,13 @@ from kvproof.checks.judges.compare import factor, lost_precision, mismatch, requ
 from kvproof.checks.judges.explain import WrongArray, counts_padding
 from kvproof.checks.judges.observations import evidence, must_be_refused
 from kvproof.checks.judges.timeline import Moment, Point, moments, series_through
-from kvproof.model import training_scenario as ops
+from kvproof.guest.protocol import observations
+from kvproof.guest.protocol import training_scenario as ops
+from kvproof.guest.protocol.operations import Die
 from kvproof.model.errors import CannotTell
 from kvproof.model.finding import Finding
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
-from kvproof.model.operations import Die
 from kvproof.model.passing import Pass
 from kvproof.model.scenario import Play
 from kvproof.oracle.error_bounds import Ball
@@ -40,7 +41,7 @@ _KINDS = {
 
 def _drift(moment: Moment, quantity: str) -> Finding | None:
     first: dict[str, tuple[int, Any]] = {}
-    for replica, arrays in enumerate(moment.by_replica(quantity)):
+    for replica, arrays in enumerate(moment.by_replica(observations.arrays(quantity))):
         for name, array in arrays.items():
             other, model = first.setdefault(name, (replica, array))
             if array.shape != model.shape or array.tobytes() != model.tobytes():
@@ -57,7 +58,7 @@ def _drift(moment: Moment, quantity: str) -> Finding | None:
 
 def _shared_states(moment: Moment) -> int:
     """Count the arrays of optimizer state that another replica holds too, and that hold a number other than zero."""
-    replicas = moment.by_replica("state")
+    replicas = moment.by_replica(observations.arrays("state"))
     holders = Counter(name for own in replicas for name, array in own.items() if np.nan_to_num(array).any())
     return sum(count for count in holders.values() if count > 1)
 
@@ -75,7 +76,7 @@ class _Judge:
         flag = moment.scenario.update_on_kvstore
         expected = None if flag is None else "store" if flag else "worker"
         for rank in range(moment.ranks):
-            signs = moment.actual("placement", rank)
+            signs = moment.actual(observations.PLACEMENT, rank)
             if not signs or not set(signs.values()) <= {"store", "worker"}:
                 raise CannotTell(f"the driver breaks the contract: placement() returned {dict(signs)}")
             self.compared[kinds.PLACEMENTS] += len(signs)
@@ -90,7 +91,9 @@ class _Judge:
 
     def _counts(self, moment: Moment) -> _Findings:
         counts = [
-            (n, name, replica) for replica, own in enumerate(moment.by_replica("counts")) for name, n in own.items()
+            (n, name, replica)
+            for replica, own in enumerate(moment.by_replica(observations.COUNTS))
+            for name, n in own.items()
         ]
         update = moment.updates[-1]
         self.compared[kinds.UPDATE_COUNTS] += len(counts)
@@ -103,7 +106,11 @@ class _Judge:
         )
 
         def point(other: Moment) -> Point:
-            return other.updates[-1].number, other.actual("counts", rank)[device].get(name), other.updates[-1].count
+            return (
+                other.updates[-1].number,
+                other.actual(observations.COUNTS, rank)[device].get(name),
+                other.updates[-1].count,
+            )
 
         walk = moments(self._plays, self._histories, self._offer, Mutation())
         series = series_through(moment, walk, "counts", f"counter {name!r} on replica {replica}", point)
@@ -113,7 +120,7 @@ class _Judge:
 
     def _arrays(self, moment: Moment, quantity: str) -> _Findings:
         drift = None if self._offer.asynchronous else _drift(moment, quantity)
-        replicas = moment.by_replica(quantity)
+        replicas = moment.by_replica(observations.arrays(quantity))
         alike = not (drift or self._offer.asynchronous) and all(each.keys() == replicas[0].keys() for each in replicas)
         for replica, arrays in enumerate(replicas[:1] if alike else replicas):  # if alike, then bit for bit
             update = moment.updates[replica // moment.devices]
@@ -141,7 +148,9 @@ class _Judge:
     def _reported(self, moment: Moment, quantity: str, what: str, expected: Ball, where: str) -> _Findings:
         self._bounds.append((float(expected.radius), abs(float(expected.mid)) / moment.ranks / moment.devices, what))
         for rank in range(moment.ranks):
-            actual = evidence(moment.history, Place(moment.operation, max(0, moment.step), rank, quantity))
+            actual = evidence(
+                moment.history, Place(moment.operation, max(0, moment.step), rank, observations.reported(quantity))
+            )
             self.compared[_KINDS[quantity]] += 1
             if wrong := mismatch(actual, expected):
                 message = f"{where}: the {what} that rank {rank} reports differs from one device's"

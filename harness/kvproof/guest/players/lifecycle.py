@@ -7,9 +7,12 @@ import os
 import socket
 import stat
 from functools import partial
-from typing import Any
+from typing import cast
 
+from kvproof.guest.players.optional import FullDriver
 from kvproof.guest.players.session import Session
+from kvproof.guest.protocol.observations import COMMUNICATORS_BEFORE, PROBE, RESOURCES
+from kvproof.guest.protocol.scenarios import LifecycleScenario
 
 
 def _sockets() -> int:
@@ -23,10 +26,10 @@ def _sockets() -> int:
     return found
 
 
-def play(session: Session, scenario: Any) -> None:
-    driver: Any = session.driver
+def play(session: Session, scenario: LifecycleScenario) -> None:
+    driver = cast(FullDriver, session.driver)
     with contextlib.suppress(Exception):  # a driver need not be able to count them before it has joined
-        session.observe("communicators before", int(driver.communicators(session.world)))
+        session.observe(COMMUNICATORS_BEFORE, int(driver.communicators(session.world)))
     before = _sockets()
     for session.operation, name in enumerate(scenario.calls):
         session.meet()
@@ -35,9 +38,9 @@ def play(session: Session, scenario: Any) -> None:
             continue
         session.attempt(partial(session.kvstore.entry_points[name], session.world), sound_data=True)
         session.progress()
-        session.observe("probe", float(driver.probe(session.world)))
+        session.observe(PROBE, float(driver.probe(session.world)))
         session.meet()
         held = {"sockets": _sockets() - before}
         if hasattr(driver, "communicators"):
             held["communicators"] = int(driver.communicators(session.world))
-        session.observe("held", held)
+        session.observe(RESOURCES, held)

@@ -7,18 +7,22 @@ import signal
 import time
 import traceback
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from kvproof.guest.channel import Channel
 from kvproof.guest.contract import ContractError, Driver, KVStore, Unobservable, World
 from kvproof.guest.players.whereabouts import Whereabouts
+from kvproof.guest.protocol.observations import NO_REFUSAL, REFUSAL, Quantity
+from kvproof.guest.protocol.operations import Delay, Die, Meet
 from kvproof.guest.protocol.play import AskTime, Dying, Go, Observed, Progress, Time, Waiting
 from kvproof.guest.refusal import why_not_a_refusal
 
 if TYPE_CHECKING:
     from kvproof.guest.recipes import Array
+
+T = TypeVar("T")
 
 
 def summarise(error: BaseException) -> str:
@@ -30,7 +34,7 @@ def summarise(error: BaseException) -> str:
 
 def as_array(value: object, source: str) -> Array:
     if not isinstance(value, (np.ndarray, np.generic)) or value.dtype.kind in "OSU":
-        raise ContractError(f"{source} gave a {type(value).__name__}, and a numpy array of numbers is due")
+        raise ContractError(f"{source} gave a {type(value).__name__}, and a numpy array of numbers is expected")
     return np.asarray(value)
 
 
@@ -50,7 +54,8 @@ class Session:
         """Say which operation is about to run, so that a crash or a hang can be placed."""
         self.channel.post(Progress(self.operation))
 
-    def observe(self, quantity: str, value: object, *, step: int = 0) -> None:
+    def observe(self, quantity: Quantity[T], value: T, *, step: int = 0) -> None:
+        assert self.operation is not None
         self.channel.queue(Observed(self.operation, step, quantity, value))
 
     def attempt(
@@ -66,26 +71,30 @@ class Session:
                 error, self.driver.refusal_types, unknown_keys=unknown_keys, sound_data=sound_data
             )
             if doubt:
-                self.observe("no refusal", doubt)
+                self.observe(NO_REFUSAL, doubt)
                 raise
-            self.observe("refusal", summarise(error))
+            self.observe(REFUSAL, summarise(error))
         else:
-            self.observe("refusal", None)
+            self.observe(REFUSAL, None)
 
     def tick(self) -> int:
         """Return kvproof's logical time: later than every tick that any rank has been given."""
         self.channel.send(AskTime())
         return self.channel.expect(Time).ticks
 
-    def meet(self, _: Any = None) -> None:
+    def meet(self) -> None:
         self.channel.send(Waiting(self.operation))
         self.channel.expect(Go)
 
-    def delay(self, operation: Any) -> None:
-        if operation.rank == self.world.rank:
+    def perform(self, operation: Meet | Delay | Die) -> None:
+        if isinstance(operation, Meet):
+            self.meet()
+        elif isinstance(operation, Die):
+            self._die(operation)
+        elif operation.rank == self.world.rank:
             time.sleep(operation.duration_s)
 
-    def die(self, operation: Any) -> None:
+    def _die(self, operation: Die) -> None:
         self.meet()
         if operation.rank == self.world.rank:
             self.channel.send(Dying())

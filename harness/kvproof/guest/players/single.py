@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
-from kvproof.guest.channel import Record
 from kvproof.guest.contract import ContractError, Stock, Unobservable
+from kvproof.guest.players.optional import FullDriver
 from kvproof.guest.players.session import Session, as_array, summarise
+from kvproof.guest.protocol.observations import SETTING, SettingValues, StockUpdate, stock_update
+from kvproof.guest.protocol.scenarios import Row, SettingScenario, StockScenario
 
 
-def _outcome(result: tuple[dict[str, Any], float], source: str) -> dict[str, Any]:
+def _outcome(result: tuple[Mapping[str, object], float], source: str) -> StockUpdate:
     gradients, loss = result
-    return {"gradients": {name: as_array(each, source) for name, each in gradients.items()}, "loss": float(loss)}
+    return StockUpdate({name: as_array(each, source) for name, each in gradients.items()}, float(loss))
 
 
-def _plain(stock: Stock, dtype: str) -> dict[str, Any]:
+def _plain(stock: Stock, dtype: str) -> StockUpdate:
     try:
         plain = stock.plain(dtype)
     except Unobservable:
@@ -27,22 +30,21 @@ def _plain(stock: Stock, dtype: str) -> dict[str, Any]:
     return _outcome(plain, "plain()")
 
 
-def _shows_no_rounding(wide: Mapping[str, Any], narrow: Mapping[str, Any]) -> bool:
+def _shows_no_rounding(wide: StockUpdate, narrow: StockUpdate) -> bool:
     """Say whether the float32 outcome is a mere copy of the float64 one, as that of a real computation hardly is."""
-    return wide["loss"] == narrow["loss"] or all(
-        np.array_equal(each.astype("float32"), narrow["gradients"].get(name, ()))
-        for name, each in wide["gradients"].items()
+    return wide.loss == narrow.loss or all(
+        np.array_equal(each.astype("float32"), narrow.gradients.get(name, ())) for name, each in wide.gradients.items()
     )
 
 
-def _with_other_rows(scenario: Any) -> Record:
-    def other(row: Any) -> Record:
-        return Record(row, tokens=[(token + 1) % scenario.vocabulary for token in row.tokens])
+def _with_other_rows(scenario: StockScenario) -> StockScenario:
+    def other(row: Row) -> Row:
+        return replace(row, tokens=[(token + 1) % scenario.vocabulary for token in row.tokens])
 
-    return Record(scenario, rows=[[list(map(other, batch)) for batch in batches] for batches in scenario.rows])
+    return replace(scenario, rows=[[list(map(other, batch)) for batch in batches] for batches in scenario.rows])
 
 
-def play_stock(session: Session, scenario: Any) -> None:
+def play_stock(session: Session, scenario: StockScenario) -> None:
     assert session.kvstore.stock is not None
     session.operation = 0
     stock = session.kvstore.stock(session.world, scenario)
@@ -53,14 +55,14 @@ def play_stock(session: Session, scenario: Any) -> None:
             outcomes["other rows"] = _plain(stock, "float64")
             stock.scenario = scenario
         for name, outcome in outcomes.items():
-            session.observe(name, outcome)
+            session.observe(stock_update(name), outcome)
     session.progress()
-    session.observe("update", _outcome(stock.update(), "update()"))
+    session.observe(stock_update("update"), _outcome(stock.update(), "update()"))
     session.whereabouts.note(lambda: dict(enumerate(stock.gpus_used())))
 
 
-def play_setting(session: Session, scenario: Any) -> None:
-    driver: Any = session.driver
+def play_setting(session: Session, scenario: SettingScenario) -> None:
+    driver = cast(FullDriver, session.driver)
     session.operation = 0
     single, here = driver.setting(session.world, scenario.name)
-    session.observe("setting", [single, here])
+    session.observe(SETTING, SettingValues(single, here))

@@ -3,79 +3,114 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from kvproof.guest import recipes
-from kvproof.guest.channel import Record
 from kvproof.guest.contract import ContractError, Unobservable
+from kvproof.guest.players.optional import FullTrainer
 from kvproof.guest.players.session import Session, as_array
+from kvproof.guest.protocol import observations
+from kvproof.guest.protocol import training_scenario as ops
+from kvproof.guest.protocol.operations import Die
 from kvproof.guest.workload import FOREIGN_OFFSET, Dataset, Setup, Window, make_batch
 
-_OPTIONS = (
-    *("parameters", "optimizer", "dtype", "update_on_kvstore", "clip_norm", "skip_nonfinite", "multi_precision"),
-    *("compression", "tuning", "wait", "capitals"),
-)
-_NO_BATCH = Record(samples=[], scale=1.0, unused=[], poisoned="")
+if TYPE_CHECKING:
+    from kvproof.guest.recipes import Array
+    from kvproof.guest.workload import Saw
+
+_NO_BATCH = ops.Batch(())
 
 
 class _Player:
-    def __init__(self, session: Session, scenario: Any) -> None:
+    def __init__(self, session: Session, scenario: ops.TrainingScenario) -> None:
         self._session, self._scenario, self._world = session, scenario, session.world
         first = self._world.rank * self._world.devices
         self._replicas = range(first, first + self._world.devices)
+        self._windows = [
+            window for each in scenario.operations if isinstance(each, ops.Train) for window in each.windows
+        ]
         self._last_window: Window | None = None
-        self.trainer: Any = None
+        self._built: FullTrainer | None = None
 
-    def _starts(self, replica: int, *, foreign: bool) -> dict[str, Any]:
+    @property
+    def trainer(self) -> FullTrainer:
+        assert self._built is not None
+        return self._built
+
+    def _starts(self, replica: int, *, foreign: bool) -> dict[str, Array]:
         offset = (replica if self._scenario.distinct_starts else 0) + (FOREIGN_OFFSET if foreign else 0)
         return {each.name: recipes.make(each.start) + offset for each in self._scenario.parameters if not each.tied_to}
 
-    def build(self, *, foreign: bool = False, shifted: bool = False, previous: Any = None) -> None:
-        scenario = self._scenario
-        windows = [window for operation in scenario.operations for window in operation.get("windows", ())]
-        fits = [each.get("fit", each) for each in scenario.operations if each.op in ("fit", "refit")]
+    def build(self, *, foreign: bool = False, shifted: bool = False, previous: FullTrainer | None = None) -> None:
+        scenario, windows = self._scenario, self._windows
+        operations = [each.fit if isinstance(each, ops.Refit) else each for each in scenario.operations]
+        fits = [each for each in operations if isinstance(each, ops.Fit)]
         fitted = fits[0].batch_size if fits else 1
         setup = Setup(
-            samples=self._samples(windows[0]) if windows else fitted * self._world.replicas,
+            parameters=scenario.parameters,
             starts=[self._starts(replica, foreign=foreign) for replica in self._replicas],
+            optimizer=scenario.optimizer,
+            dtype=scenario.dtype,
+            update_on_kvstore=scenario.update_on_kvstore,
+            clip_norm=scenario.clip_norm,
+            skip_nonfinite=scenario.skip_nonfinite,
+            multi_precision=scenario.multi_precision,
+            compression=scenario.compression,
+            tuning=scenario.tuning,
+            wait=scenario.wait,
+            capitals=scenario.capitals,
+            samples=self._samples(windows[0]) if windows else fitted * self._world.replicas,
             accumulates=any(len(window) > 1 for window in windows) or any(fit.accumulation > 1 for fit in fits),
             leaves_unused=any(batch.unused for window in windows for batches in window for batch in batches),
             shifted=shifted,
             previous=previous,
-            **{name: scenario[name] for name in _OPTIONS},
         )
         assert self._session.kvstore.trainer is not None
         self._session.progress()
-        self.trainer = self._session.kvstore.trainer(self._world, setup)
+        self._built = cast(FullTrainer, self._session.kvstore.trainer(self._world, setup))
         self.note_whereabouts()
 
     def note_whereabouts(self) -> None:
         self._session.whereabouts.note(lambda: dict(enumerate(self.trainer.gpus_used())))
 
-    def _samples(self, passes: Any) -> int:
+    def _samples(self, passes: ops.Window) -> int:
         counted = self._replicas if self._session.kvstore.asynchronous else range(self._world.replicas)
         return sum(len(batches[replica].samples) for batches in passes for replica in counted)
 
-    def _window(self, passes: Any) -> Window:
-        own = [[make_batch(self._scenario, **batches[replica]) for replica in self._replicas] for batches in passes]
+    def _window(self, passes: ops.Window) -> Window:
+        own = [[make_batch(self._scenario, batches[replica]) for replica in self._replicas] for batches in passes]
         self._last_window = Window(own, self._samples(passes))
         return self._last_window
 
-    def _ask(self, quantity: str) -> Any:
-        value = getattr(self.trainer, quantity)()
-        if quantity == "placement":
-            return dict(value)
-        if quantity in ("learning_rate", "norm", "loss"):
-            return float(value)
+    def _check_devices(self, value: object, method: str) -> None:
         if not (isinstance(value, list) and all(isinstance(each, Mapping) for each in value)):
-            raise ContractError(f"{quantity}() returned a {type(value).__name__}, and a list of dicts is due")
+            raise ContractError(f"{method}() returned a {type(value).__name__}, and a list of dicts is expected")
         if len(value) != self._world.devices:
-            raise ContractError(f"{quantity}() has {len(value)} items for {self._world.devices} devices")
-        if quantity == "counts":
-            return [{str(name): int(number) for name, number in each.items()} for each in value]
-        return [{str(name): as_array(array, f"{quantity}()") for name, array in each.items()} for each in value]
+            raise ContractError(f"{method}() has {len(value)} items for {self._world.devices} devices")
+
+    def _arrays(self, method: str) -> list[dict[str, Array]]:
+        value = getattr(self.trainer, method)()
+        self._check_devices(value, method)
+        return [{str(name): as_array(array, f"{method}()") for name, array in each.items()} for each in value]
+
+    def _counts(self) -> list[dict[str, int]]:
+        value = self.trainer.counts()
+        self._check_devices(value, "counts")
+        return [{str(name): int(number) for name, number in each.items()} for each in value]
+
+    def _observe(self, quantity: str, step: int) -> None:
+        """Each quantity of a step comes from the trainer's method of that name."""
+        observe = self._session.observe
+        if quantity == observations.PLACEMENT:
+            observe(observations.PLACEMENT, dict(self.trainer.placement()), step=step)
+        elif quantity == observations.COUNTS:
+            observe(observations.COUNTS, self._counts(), step=step)
+        elif quantity in ("learning_rate", "norm", "loss"):
+            observe(observations.reported(quantity), float(getattr(self.trainer, quantity)()), step=step)
+        else:
+            observe(observations.arrays(quantity), self._arrays(quantity), step=step)
 
     def _observer(self, *only: str) -> Callable[[], None]:
         steps, quantities = count(), only or dict.fromkeys([*self._scenario.observe, "weights"])
@@ -83,15 +118,19 @@ class _Player:
         def done() -> None:
             step = next(steps)
             for quantity in quantities:
-                self._session.observe(quantity, self._ask(quantity), step=step)
+                self._observe(quantity, step)
             self._session.progress()
 
         return done
 
-    def train(self, operation: Any) -> None:
+    def _read_weights(self) -> None:
+        """Bring out an error that the framework has put off."""
+        self.trainer.weights()
+
+    def _train(self, operation: ops.Train) -> None:
         windows, done = [self._window(passes) for passes in operation.windows], self._observer()
         if operation.refused:
-            self._session.attempt(lambda: self.trainer.train(windows, self.trainer.weights))
+            self._session.attempt(lambda: self.trainer.train(windows, self._read_weights))
         elif not self._session.kvstore.asynchronous:
             self.trainer.train(windows, done)
         else:  # ranks take turns, so that the order of the updates is known
@@ -102,7 +141,7 @@ class _Player:
                         self.trainer.train([window], done)
                     self._session.meet()
 
-    def step_again(self, _: Any) -> None:
+    def _step_again(self) -> None:
         def ask() -> None:
             try:
                 self.trainer.step_again(self._last_window)
@@ -112,22 +151,13 @@ class _Player:
         self._session.attempt(ask, sound_data=True)
         self._observer("weights")()
 
-    def set_learning_rate(self, operation: Any) -> None:
-        self.trainer.set_learning_rate(operation.value)
-
-    def set_weights(self, operation: Any) -> None:
-        self.trainer.set_weights(operation.name, recipes.make(operation.recipe))
-
     def _checkpoint(self, name: str) -> str:
         path = os.path.join(self._session.folder, f"checkpoint-{recipes.mix(name)}")
         os.makedirs(path, exist_ok=True)
         return path
 
-    def save(self, operation: Any) -> None:
-        self.trainer.save(self._checkpoint(operation.name))
-
-    def restart(self, operation: Any) -> None:
-        previous = self.trainer
+    def _restart(self, operation: ops.Restart) -> None:
+        previous = self._built
         if previous is not None:
             previous.close()
         self._session.meet()
@@ -136,56 +166,77 @@ class _Player:
         if operation.checkpoint:
             self.trainer.load(self._checkpoint(operation.checkpoint))
 
-    def run_out(self, operation: Any) -> None:
+    def _run_out(self, operation: ops.RunOut) -> None:
         steps = range(max(map(len, operation.batches)))
         passes = [[own[step] if step < len(own) else _NO_BATCH for own in operation.batches] for step in steps]
         self.trainer.run_out([self._window([batches]) for batches in passes])
         self._observer("weights")()
 
-    def _serve(self, fit: Any, quantity: str, method: Callable[..., None], *arguments: Any) -> None:
-        served: list[Any] = []
+    def _serve(self, fit: ops.Fit, leg: str, run: Callable[[Dataset, Saw], None]) -> None:
+        served: list[observations.ServedBatch] = []
 
-        def saw(epoch: int, device: int, samples: Any) -> None:
-            served.append([int(epoch), self._replicas[device], [int(sample) for sample in samples]])
+        def saw(epoch: int, device: int, samples: Sequence[int]) -> None:
+            served.append(observations.ServedBatch(int(epoch), self._replicas[device], list(map(int, samples))))
 
-        fields = ("samples", "batch_size", "epochs", "accumulation", "shuffle", "drop_last")
-        method(Dataset(_scenario=self._scenario, **{name: fit[name] for name in fields}), saw, *arguments)
-        self._session.observe(quantity, served)
-        self._session.observe(f"weights once {quantity}", self._ask("weights"))
+        sizes = (fit.samples, fit.batch_size, fit.epochs, fit.accumulation)
+        run(Dataset(*sizes, fit.shuffle, fit.drop_last, self._scenario), saw)
+        self._session.observe(observations.served(leg), served)
+        self._session.observe(observations.weights_after(leg), self._arrays("weights"))
 
-    def fit(self, operation: Any) -> None:
-        self._serve(operation, "served", self.trainer.fit, self._observer())
-
-    def refit(self, operation: Any) -> None:
-        path = self._checkpoint("refit")
-        self._serve(operation.fit, "served", self.trainer.fit_and_save, operation.after, path)
+    def _refit(self, operation: ops.Refit) -> None:
+        path, fit = self._checkpoint("refit"), operation.fit
+        self._serve(fit, "served", lambda dataset, saw: self.trainer.fit_and_save(dataset, saw, operation.after, path))
         self.trainer.close()
         self._session.meet()
         self.build(foreign=True)
-        self._serve(operation.fit, "resumed", self.trainer.fit_from, path)
+        self._serve(fit, "resumed", lambda dataset, saw: self.trainer.fit_from(dataset, saw, path))
 
-    def evaluate(self, operation: Any) -> None:
+    def _evaluate(self, operation: ops.Evaluate) -> None:
         dataset = Dataset(operation.samples, operation.batch_size, 1, 1, False, False, self._scenario)
-        self._session.observe("metric", float(self.trainer.evaluate(dataset)))
+        self._session.observe(observations.reported("metric"), float(self.trainer.evaluate(dataset)))
+
+    def perform(self, operation: ops.TrainingOperation) -> None:
+        if isinstance(operation, ops.Train):
+            self._train(operation)
+        elif isinstance(operation, ops.StepAgain):
+            self._step_again()
+        elif isinstance(operation, ops.SetLearningRate):
+            self.trainer.set_learning_rate(operation.value)
+        elif isinstance(operation, ops.SetWeights):
+            self.trainer.set_weights(operation.name, recipes.make(operation.recipe))
+        elif isinstance(operation, ops.Save):
+            self.trainer.save(self._checkpoint(operation.name))
+        elif isinstance(operation, ops.Restart):
+            self._restart(operation)
+        elif isinstance(operation, ops.RunOut):
+            self._run_out(operation)
+        elif isinstance(operation, ops.Fit):
+            self._serve(operation, "served", lambda dataset, saw: self.trainer.fit(dataset, saw, self._observer()))
+        elif isinstance(operation, ops.Refit):
+            self._refit(operation)
+        elif isinstance(operation, ops.Evaluate):
+            self._evaluate(operation)
+        else:
+            self._session.perform(operation)
 
     def be_refused(self) -> None:
         self.build()
-        self.trainer.train([self._window(self._scenario.operations[0].windows[0])], self.trainer.weights)
+        self.trainer.train([self._window(self._windows[0])], self._read_weights)
 
 
-def play(session: Session, scenario: Any) -> None:
+def play(session: Session, scenario: ops.TrainingScenario) -> None:
     player = _Player(session, scenario)
     if scenario.refused:
         session.attempt(player.be_refused)
         return
-    if scenario.operations[0].op != "restart":
+    if not isinstance(scenario.operations[0], ops.Restart):
         player.build()
     for session.operation, operation in enumerate(scenario.operations):
         session.progress()
-        getattr(session if operation.op in ("delay", "die") else player, operation.op)(operation)
+        player.perform(operation)
         if not session.lost_a_peer:
             player.note_whereabouts()
     session.operation = len(scenario.operations)
-    if not any(operation.op == "die" for operation in scenario.operations):
+    if not any(isinstance(operation, Die) for operation in scenario.operations):
         session.progress()
         player.trainer.close()

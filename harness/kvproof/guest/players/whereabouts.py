@@ -38,7 +38,7 @@ class Whereabouts:
             return
         for card in cards.values():
             if card is not None and not (type(card) is int and card >= 0):
-                raise ContractError(f"it named the GPU {card!r}, and a CUDA ordinal or None is due")
+                raise ContractError(f"it named the GPU {card!r}, and a CUDA ordinal or None is expected")
         self._tell(cards)
 
     def finish(self) -> None:

@@ -6,6 +6,8 @@ In JSON a message is an object whose `$` names its class. One with an unknown na
 from __future__ import annotations
 
 import base64
+from dataclasses import fields, is_dataclass
+from functools import lru_cache
 from typing import Any, ClassVar
 
 TAG = "$"
@@ -37,11 +39,21 @@ def _escaped(value: object) -> object:
     return value
 
 
+@lru_cache(maxsize=None)
+def _form(kind: type) -> tuple[str, list[str]]:
+    """Return a message's name in JSON, and the fields that its constructor takes."""
+    assert issubclass(kind, Message) and is_dataclass(kind)
+    return kind.namespace + kind.__name__, [each.name for each in fields(kind) if each.init]
+
+
 def lower(value: object) -> dict[str, object]:
     """The `default` of a JSON encoder."""
     if isinstance(value, Message):
-        items: dict[str, object] = {TAG: value.namespace + type(value).__name__}
-        for name, item in vars(value).items():
+        kind: type = type(value)
+        tag, names = _form(kind)
+        items: dict[str, object] = {TAG: tag}
+        for name in names:
+            item = getattr(value, name)
             items[name] = item if type(item) in _SCALARS else _escaped(item)
         return items
     if isinstance(value, bytes):

@@ -1,13 +1,48 @@
-"""What a target's interpreter says of itself and of its driver."""
+"""What a target's interpreter says of itself and of its driver. `KVStore` in contract.py says what each field means."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from kvproof.guest.protocol import Message
 
+if sys.version_info >= (3, 10):  # only kvproof evaluates the annotations, to check what a driver declared
+    from typing import Literal
 
-@dataclass
-class Described(Message):
-    fields: Any
+
+@dataclass(frozen=True)
+class KVStoreFacts:
+    lacks: dict[str, str] = field(default_factory=dict)
+    distributed: bool = False
+    asynchronous: bool = False
+    process_per_device: bool = False
+    reusable: bool = True
+    own_gpus: bool = False
+    unavailable: str = ""
+    tunings: Sequence[str] = ()
+    entry_points: Sequence[str] = ()
+    settings: dict[str, str] = field(default_factory=dict)
+    architectures: dict[str, Literal["classifier", "causal"]] = field(default_factory=dict)
+    optimizer_defaults: dict[str, dict[str, float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class InterpreterFacts:
+    python: str
+    packages: dict[str, str]
+    gpus: int
+    why_no_gpus: str = ""  # and how to mend it, where the driver knows
+    exclusive_gpus: bool = False  # a card serves one process at a time
+
+
+@dataclass(frozen=True)
+class DeclaredKVStore(KVStoreFacts, Message):
+    features: Sequence[str] = ()
+    conventions: dict[str, str] = field(default_factory=dict)  # as the driver wrote them; kvproof checks them
+
+
+@dataclass(frozen=True)
+class Described(InterpreterFacts, Message):
+    kvstores: dict[str, DeclaredKVStore] = field(default_factory=dict)

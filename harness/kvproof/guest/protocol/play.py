@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kvproof.guest.protocol import Message
+from kvproof.guest.protocol.scenarios import LifecycleScenario, SettingScenario, StockScenario
+from kvproof.guest.protocol.training_scenario import TrainingScenario
+
+if TYPE_CHECKING:
+    from kvproof.guest.protocol.store_scenario import StoreOperation
 
 
 class _Playing(Message):
@@ -23,10 +29,17 @@ class Joined(_Playing):
 
 
 @dataclass
+class StoreShare(_Playing):
+    """One rank's part of a store scenario. It need not read the operations of the others."""
+
+    operations: Sequence[StoreOperation]
+
+
+@dataclass
 class PlayScenario(_Playing):
     """Play it, and answer `Played`, `Raised`, `Skipped` or `Broken`."""
 
-    scenario: Any
+    scenario: StoreShare | TrainingScenario | StockScenario | LifecycleScenario | SettingScenario
     folder: str  # shared by the plays of one cell
 
 
@@ -59,10 +72,10 @@ class Progress(_Playing):
 
 @dataclass
 class Observed(_Playing):
-    operation: Any
+    operation: int
     step: int
     quantity: str
-    value: object
+    value: object  # observations.py gives each quantity's type
 
 
 @dataclass

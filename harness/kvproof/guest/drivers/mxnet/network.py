@@ -10,6 +10,7 @@ from kvproof.guest import Batch, Setup
 from kvproof.guest.drivers.mxnet.arrays import to_device
 
 if TYPE_CHECKING:
+    from kvproof.guest.protocol.training_scenario import Parameter
     from kvproof.guest.recipes import Array
 
 
@@ -25,7 +26,7 @@ class Network:
         self.by_name = {each.name: self.parameters[each.tied_to or each.name] for each in setup.parameters}
         self.trained = {name: each for name, each in self.parameters.items() if each.grad_req != "null"}
 
-    def _add(self, declared: Any, setup: Setup) -> None:
+    def _add(self, declared: Parameter, setup: Setup) -> None:
         trained = declared.role in ("dense", "sparse")
         parameter = self.parameters.get(
             declared.name,

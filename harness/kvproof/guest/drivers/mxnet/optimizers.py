@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mxnet as mx
+
+if TYPE_CHECKING:
+    from kvproof.guest.protocol.operations import Optimizer, Schedule
 
 _COMMON = {"learning_rate": 0.01, "wd": 0.0}
 
@@ -20,7 +23,7 @@ DEFAULTS = {
 }
 
 
-def _scheduler(schedule: Any) -> Any:
+def _scheduler(schedule: Schedule) -> Any:
     if schedule.form == "linear":
         base = {} if schedule.base is None else {"base_lr": schedule.base}
         return mx.lr_scheduler.PolyScheduler(max_update=schedule.length, pwr=1, **base)
@@ -30,7 +33,7 @@ def _scheduler(schedule: Any) -> Any:
     return scheduler
 
 
-def arguments(optimizer: Any) -> dict[str, Any]:
+def arguments(optimizer: Optimizer) -> dict[str, Any]:
     """Return the keyword arguments of the optimizer's constructor."""
     schedule = {"lr_scheduler": _scheduler(optimizer.schedule)} if optimizer.schedule else {}
     return {**optimizer.options, **schedule}

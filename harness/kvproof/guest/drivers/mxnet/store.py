@@ -11,6 +11,8 @@ from kvproof.guest import Store, World
 from kvproof.guest.drivers.mxnet import arrays, job, optimizers
 
 if TYPE_CHECKING:
+    from kvproof.guest.protocol.operations import Optimizer
+    from kvproof.guest.protocol.store_scenario import Key
     from kvproof.guest.recipes import Array
 
 
@@ -21,7 +23,7 @@ class MXNetStore(Store):
         self._store = mx.kv.create(world.kvstore)
         job.confirm(self._store, world)
 
-    def _call(self, verb: str, keys: list[Any], **lists: list[Any]) -> None:
+    def _call(self, verb: str, keys: list[Key], **lists: list[Any]) -> None:
         """Call a verb as users write it: a lone key is not put in a list."""
         if len(keys) == 1:
             getattr(self._store, verb)(keys[0], **{name: each[0] for name, each in lists.items()})
@@ -31,32 +33,32 @@ class MXNetStore(Store):
     def gpu_of(self, buffer: Any) -> int | None:
         return arrays.card_of(buffer)
 
-    def init(self, keys: list[Any], values: list[Any]) -> None:
+    def init(self, keys: list[Key], values: list[Any]) -> None:
         self._call("init", keys, value=values)
 
-    def broadcast(self, keys: list[Any], values: list[Any], outs: list[list[Any]]) -> None:
+    def broadcast(self, keys: list[Key], values: list[Any], outs: list[list[Any]]) -> None:
         self._call("broadcast", keys, value=values, out=outs)
 
-    def push(self, keys: list[Any], values: list[list[Any]]) -> None:
+    def push(self, keys: list[Key], values: list[list[Any]]) -> None:
         self._call("push", keys, value=values)
 
-    def pull(self, keys: list[Any], outs: list[list[Any]]) -> None:
+    def pull(self, keys: list[Key], outs: list[list[Any]]) -> None:
         self._call("pull", keys, out=outs)
 
-    def pushpull(self, keys: list[Any], values: list[list[Any]], outs: list[list[Any]]) -> None:
+    def pushpull(self, keys: list[Key], values: list[list[Any]], outs: list[list[Any]]) -> None:
         self._call("pushpull", keys, value=values, out=outs)
 
-    def row_sparse_pull(self, keys: list[Any], outs: list[list[Any]], rows: Array) -> None:
+    def row_sparse_pull(self, keys: list[Key], outs: list[list[Any]], rows: Array) -> None:
         ids = arrays.to_device(rows, "int64", mx.cpu())
         for key, buffers in zip(keys, outs):  # one array of ids serves the outputs of one key
             self._store.row_sparse_pull(key, out=buffers, row_ids=ids)
 
-    def set_optimizer(self, optimizer: Any) -> None:
+    def set_optimizer(self, optimizer: Optimizer) -> None:
         self._store.set_optimizer(mx.optimizer.create(optimizer.name, **optimizers.arguments(optimizer)))
         self.barrier()  # each worker's call replaces the servers' optimizer, and its state
 
     def set_updater(self, note: Callable[[str, str], None]) -> None:
-        def add(key: Any, summed: Any, stored: Any) -> None:
+        def add(key: Key, summed: Any, stored: Any) -> None:
             note(arrays.memory_of(summed), arrays.memory_of(stored))
             stored += summed
 

@@ -80,7 +80,7 @@ class GluonTrainer(Trainer):
         optimizer, options = setup.optimizer.name, optimizers.arguments(setup.optimizer)
         if setup.multi_precision:
             options["multi_precision"] = True
-        if setup.previous is not None:
+        if isinstance(setup.previous, GluonTrainer):
             optimizer, options = setup.previous.optimizer, {}
         return mx.gluon.Trainer(
             self._network.parameters,

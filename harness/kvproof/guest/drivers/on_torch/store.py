@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvproof.guest.drivers.torch.collectives import Collectives
+
+if TYPE_CHECKING:
+    from kvproof.guest.protocol.store_scenario import Key
 
 
 class LibraryStore(Collectives):
@@ -18,21 +21,21 @@ class LibraryStore(Collectives):
         """Return rank 0's tensor."""
         raise NotImplementedError
 
-    def _reduce(self, keys: list[Any], values: list[list[Any]], reduction: str) -> None:
+    def _reduce(self, keys: list[Key], values: list[list[Any]], reduction: str) -> None:
         for key, (value,) in zip(keys, values):
             self._values[key] = self.reduced(value.to(self._device, copy=True), reduction)
 
-    def init(self, keys: list[Any], values: list[Any]) -> None:
+    def init(self, keys: list[Key], values: list[Any]) -> None:
         for key, value in zip(keys, values):
             self._values[key] = self.from_first(value.to(self._device, copy=True))
 
-    def push(self, keys: list[Any], values: list[list[Any]]) -> None:
+    def push(self, keys: list[Key], values: list[list[Any]]) -> None:
         self._reduce(keys, values, "sum")
 
-    def pushpull(self, keys: list[Any], values: list[list[Any]], outs: list[list[Any]]) -> None:
+    def pushpull(self, keys: list[Key], values: list[list[Any]], outs: list[list[Any]]) -> None:
         self._reduce(keys, values, "sum")
         self.pull(keys, outs)
 
-    def average(self, keys: list[Any], values: list[list[Any]], outs: list[list[Any]]) -> None:
+    def average(self, keys: list[Key], values: list[list[Any]], outs: list[list[Any]]) -> None:
         self._reduce(keys, values, "mean")
         self.pull(keys, outs)

@@ -11,6 +11,7 @@ from kvproof.guest import Store, Unobservable, World
 from kvproof.guest.drivers.paddle.model import card_of, to_numpy
 
 if TYPE_CHECKING:
+    from kvproof.guest.protocol.store_scenario import Key
     from kvproof.guest.recipes import Array
 
 
@@ -19,7 +20,7 @@ class Collectives(Store):
         if world.ranks == 1:
             raise Unobservable("Paddle makes no process group for one process, and warns that it does not")
         super().__init__(world)
-        self._held: dict[Any, Any] = {}
+        self._held: dict[Key, Any] = {}
 
     def array(self, values: Array, dtype: str, device: int | None) -> Any:
         return paddle.to_tensor(values).astype(dtype)
@@ -33,32 +34,32 @@ class Collectives(Store):
     def gpu_of(self, buffer: Any) -> int | None:
         return card_of(buffer)
 
-    def init(self, keys: list[Any], values: list[Any]) -> None:
+    def init(self, keys: list[Key], values: list[Any]) -> None:
         for key, value in zip(keys, values):
             self._held[key] = value.clone()
             dist.broadcast(self._held[key], src=0)
 
-    def push(self, keys: list[Any], values: list[list[Any]], operator: Any = dist.ReduceOp.SUM) -> None:
+    def push(self, keys: list[Key], values: list[list[Any]], operator: Any = dist.ReduceOp.SUM) -> None:
         for key, (value,) in zip(keys, values):
             self._held[key] = value.clone()
             dist.all_reduce(self._held[key], op=operator)
 
-    def pull(self, keys: list[Any], outs: list[list[Any]]) -> None:
+    def pull(self, keys: list[Key], outs: list[list[Any]]) -> None:
         for key, (out,) in zip(keys, outs):
             paddle.assign(self._held[key], out)
 
-    def pushpull(self, keys: list[Any], values: list[list[Any]], outs: list[list[Any]]) -> None:
+    def pushpull(self, keys: list[Key], values: list[list[Any]], outs: list[list[Any]]) -> None:
         """Unlike `push`, this has all its reductions in flight together."""
         self._held.update((key, value.clone()) for key, (value,) in zip(keys, values))
         for task in [dist.all_reduce(self._held[key], sync_op=False) for key in keys]:
             task.wait()
         self.pull(keys, outs)
 
-    def broadcast(self, keys: list[Any], values: list[Any], outs: list[list[Any]]) -> None:
+    def broadcast(self, keys: list[Key], values: list[Any], outs: list[list[Any]]) -> None:
         self.init(keys, values)
         self.pull(keys, outs)
 
-    def average(self, keys: list[Any], values: list[list[Any]], outs: list[list[Any]]) -> None:
+    def average(self, keys: list[Key], values: list[list[Any]], outs: list[list[Any]]) -> None:
         self.push(keys, values, dist.ReduceOp.AVG)
         self.pull(keys, outs)
 

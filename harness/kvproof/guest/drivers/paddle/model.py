@@ -10,10 +10,11 @@ import paddle
 from kvproof.guest import Batch, Setup
 
 if TYPE_CHECKING:
+    from kvproof.guest.protocol.training_scenario import Parameter
     from kvproof.guest.recipes import Array
 
 
-def _attributes(setup: Setup, parameter: Any) -> Any:
+def _attributes(setup: Setup, parameter: Parameter) -> Any:
     decay = setup.optimizer.options.get("wd", 0.0) * parameter.wd_mult
     return paddle.ParamAttr(
         learning_rate=parameter.lr_mult,

@@ -18,6 +18,7 @@ from kvproof.guest.drivers.paddle.model import Model, card_of, to_numpy
 
 if TYPE_CHECKING:
     from kvproof.guest.recipes import Array
+    from kvproof.guest.workload import Saw
 
 TUNINGS = ("tiny_buckets", "find_unused", "sync_every_pass", "zero_in_place")
 _TINY_MB = 1e-5
@@ -67,7 +68,7 @@ class DataParallel(Trainer):
     def step_again(self, window: Window) -> None:
         self._update()
 
-    def fit(self, dataset: Dataset, saw: Callable[[int, int, Any], None], done: Callable[[], None]) -> None:
+    def fit(self, dataset: Dataset, saw: Saw, done: Callable[[], None]) -> None:
         sampler = paddle.io.DistributedBatchSampler(
             range(dataset.samples), dataset.batch_size, shuffle=dataset.shuffle, drop_last=dataset.drop_last
         )

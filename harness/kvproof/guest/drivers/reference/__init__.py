@@ -176,7 +176,7 @@ class ReferenceDriver(Driver):
     def leave(self, world: World) -> None:
         kvref.shutdown()
 
-    def setting(self, world: World, name: str) -> tuple[Any, Any]:
+    def setting(self, world: World, name: str) -> tuple[object, object]:
         with _trainer("local", 1) as single, _trainer(world.kvstore, world.devices) as here:
             assert single.kvstore is not None and here.kvstore is not None
             if name == _LENDS_MORE:

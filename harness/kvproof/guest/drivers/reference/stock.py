@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from kvproof.guest.drivers.reference.trainer import over_workers
 from kvproof.guest.drivers.reference.values import card_of
 
 if TYPE_CHECKING:
+    from kvproof.guest.protocol.scenarios import Row
     from kvproof.guest.recipes import Array
 
 _WIDTH = 8
@@ -26,13 +27,13 @@ class ReferenceStock(Stock):
         shapes = {"embedding": (vocabulary, _WIDTH), "head": (_WIDTH, classes)}
         return {name: rng.normal(0, 0.5, shape).astype("float32").astype(dtype) for name, shape in shapes.items()}
 
-    def _items(self, rows: Sequence[Any]) -> list[tuple[Sequence[int], int]]:
+    def _items(self, rows: Sequence[Row]) -> list[tuple[Sequence[int], int]]:
         """Return each thing to be predicted, as the tokens that are given and the answer."""
         if self.scenario.model == "classifier":
             return [(row.tokens, row.label) for row in rows]
         return [(row.tokens[:at], row.tokens[at]) for row in rows for at in range(max(1, row.first), row.end)]
 
-    def _summed(self, weights: Mapping[str, Array], rows: Sequence[Any]) -> tuple[dict[str, Array], float, int]:
+    def _summed(self, weights: Mapping[str, Array], rows: Sequence[Row]) -> tuple[dict[str, Array], float, int]:
         items, dtype = self._items(rows), weights["head"].dtype
         bags = np.array(
             [np.bincount(given, minlength=self.scenario.vocabulary) / len(given) for given, _ in items], dtype

@@ -11,6 +11,8 @@ from kvproof.guest.drivers.reference.values import card_of, optimizer_of, plain,
 from kvref.cluster.link import Link
 
 if TYPE_CHECKING:
+    from kvproof.guest.protocol.operations import Optimizer
+    from kvproof.guest.protocol.store_scenario import Key
     from kvproof.guest.recipes import Array
 
 
@@ -35,32 +37,32 @@ class ReferenceStore(Store):
     def gpu_of(self, buffer: Any) -> int | None:
         return card_of(buffer)
 
-    def init(self, keys: list[Any], values: list[Any]) -> None:
+    def init(self, keys: list[Key], values: list[Any]) -> None:
         self._store.init(keys, values)
 
-    def push(self, keys: list[Any], values: list[list[Any]]) -> None:
+    def push(self, keys: list[Key], values: list[list[Any]]) -> None:
         self._store.push(keys, values)
 
-    def pull(self, keys: list[Any], outs: list[list[Any]]) -> None:
+    def pull(self, keys: list[Key], outs: list[list[Any]]) -> None:
         self._store.pull(keys, out=outs)
 
-    def pushpull(self, keys: list[Any], values: list[list[Any]], outs: list[list[Any]]) -> None:
+    def pushpull(self, keys: list[Key], values: list[list[Any]], outs: list[list[Any]]) -> None:
         self._store.pushpull(keys, values, out=outs)
 
-    def average(self, keys: list[Any], values: list[list[Any]], outs: list[list[Any]]) -> None:
+    def average(self, keys: list[Key], values: list[list[Any]], outs: list[list[Any]]) -> None:
         self._store.pushpull(keys, values, out=outs, average=True)
 
-    def broadcast(self, keys: list[Any], values: list[Any], outs: list[list[Any]]) -> None:
+    def broadcast(self, keys: list[Key], values: list[Any], outs: list[list[Any]]) -> None:
         self._store.broadcast(keys, values, out=outs)
 
-    def row_sparse_pull(self, keys: list[Any], outs: list[list[Any]], rows: Array) -> None:
+    def row_sparse_pull(self, keys: list[Key], outs: list[list[Any]], rows: Array) -> None:
         self._store.row_sparse_pull(keys, out=outs, row_ids=rows)
 
-    def set_optimizer(self, optimizer: Any) -> None:
+    def set_optimizer(self, optimizer: Optimizer) -> None:
         self._store.set_optimizer(optimizer_of(optimizer))
 
-    def set_updater(self, note: Callable[[Any, Any], None]) -> None:
-        def add(key: Any, summed: Any, stored: Any) -> None:
+    def set_updater(self, note: Callable[[object, object], None]) -> None:
+        def add(key: Key, summed: Any, stored: Any) -> None:
             devices = [each.device if isinstance(each, kvref.Array) else "host" for each in (summed, stored)]
             note(*devices)
             self.write(

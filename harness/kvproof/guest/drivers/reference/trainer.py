@@ -14,6 +14,7 @@ from kvproof.guest import Setup, Trainer, Window, World
 from kvproof.guest.drivers.reference.values import card_of, optimizer_of, plain, typed
 
 if TYPE_CHECKING:
+    from kvproof.guest.protocol.training_scenario import Parameter
     from kvproof.guest.recipes import Array
     from kvproof.guest.workload import Batch, Dataset, Saw
 
@@ -37,7 +38,7 @@ class ReferenceTrainer(Trainer):
         trained = "add" if setup.accumulates or any(each.tied_to for each in setup.parameters) else "write"
         own = {each.name: self._parameter(each, trained) for each in setup.parameters if not each.tied_to}
         self._parameters = {each.name: own[each.tied_to or each.name] for each in setup.parameters}
-        previous = setup.previous and setup.previous.trainer.optimizer
+        previous = setup.previous.trainer.optimizer if isinstance(setup.previous, ReferenceTrainer) else None
         self.trainer: kvref.Trainer = kvref.Trainer(
             list(self._parameters.values()),
             previous or optimizer_of(setup.optimizer, multi_precision=setup.multi_precision),
@@ -52,7 +53,7 @@ class ReferenceTrainer(Trainer):
         self._samples = 1
         self._seen: list[tuple[Batch, dict[str, Array]]] = []
 
-    def _parameter(self, spec: Any, trained: str) -> kvref.Parameter:
+    def _parameter(self, spec: Parameter, trained: str) -> kvref.Parameter:
         parameter = kvref.Parameter(
             spec.name,
             typed(self.setup.starts[0][spec.name], self.setup.dtype),

@@ -10,6 +10,7 @@ import kvref
 import kvref.dtypes
 
 if TYPE_CHECKING:
+    from kvproof.guest.protocol.operations import Optimizer
     from kvproof.guest.recipes import Array
 
 
@@ -29,10 +30,10 @@ def typed(values: Array, dtype: str) -> Array:
     return values.astype(kvref.dtypes.named(dtype))
 
 
-def optimizer_of(spec: Any, **more: Any) -> kvref.optimizer.Optimizer:
+def optimizer_of(spec: Optimizer, **more: Any) -> kvref.optimizer.Optimizer:
     schedule, schedules = spec.schedule, kvref.lr_scheduler
     if schedule is not None:
-        base = {} if schedule.base is None else {"base_lr": schedule.base}
+        base: dict[str, Any] = {} if schedule.base is None else {"base_lr": schedule.base}
         if schedule.form == "factor":
             more["lr_scheduler"] = schedules.FactorScheduler(step=schedule.every, factor=schedule.factor, **base)
         else:

@@ -14,6 +14,7 @@ from kvproof.guest.drivers.torch.model import Model, inputs, to_numpy
 
 if TYPE_CHECKING:
     from kvproof.guest.recipes import Array
+    from kvproof.guest.workload import Saw
 
 TUNINGS = ("sync_every_pass", "zero_in_place", "foreach", "loss_scaling")
 _KERNELS = {"foreach", "fused"}  # tunings that are options of the optimizer
@@ -95,7 +96,7 @@ class Loop(Trainer):
     def step_again(self, window: Window) -> None:
         self.optimizer.step()
 
-    def fit(self, dataset: Dataset, saw: Callable[[int, int, Any], None], done: Callable[[], None]) -> None:
+    def fit(self, dataset: Dataset, saw: Saw, done: Callable[[], None]) -> None:
         samples = range(dataset.samples)
         sampler = torch.utils.data.DistributedSampler(samples, shuffle=dataset.shuffle, drop_last=dataset.drop_last)
         # The loader drops only where it has to, or it would also drop what a sampler wrongly kept.

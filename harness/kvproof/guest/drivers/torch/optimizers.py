@@ -28,7 +28,8 @@ _KEYWORDS = {"learning_rate": "lr", "wd": "weight_decay", "epsilon": "eps", "gam
 
 def recipe(setup: Setup) -> tuple[Any, dict[str, Any]]:
     """Return the optimizer's class and keyword arguments. An option that the scenario leaves unset stays unset."""
-    name, options, schedule = setup.optimizer.name, dict(setup.optimizer.options), setup.optimizer.schedule
+    name, schedule = setup.optimizer.name, setup.optimizer.schedule
+    options: dict[str, object] = dict(setup.optimizer.options)
     options.pop("clip_gradient", None)  # not an optimizer's job in torch; see `clip_grad_value_`
     if schedule is not None and schedule.base is not None:
         options["learning_rate"] = schedule.base

@@ -20,9 +20,12 @@ from kvproof.guest.drivers.torch.model import card_of, to_numpy
 from kvproof.guest.drivers.transformers.arguments import make_trainer
 
 if TYPE_CHECKING:
+    from typing import Literal
+
+    from kvproof.guest.protocol.scenarios import Row
     from kvproof.guest.recipes import Array
 
-ARCHITECTURES = {"gpt2": "causal", "label-smoothing": "causal"}
+ARCHITECTURES: dict[str, Literal["classifier", "causal"]] = {"gpt2": "causal", "label-smoothing": "causal"}
 _IGNORED = -100
 _SIZES = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -32,7 +35,7 @@ def _gradients(model: Any) -> dict[str, Array]:
 
 
 class TransformersStock(Stock):
-    def _rows(self) -> list[Any]:
+    def _rows(self) -> list[Row]:
         """Return the rows in the order in which Trainer's sampler deals them out: by pass, then by replica."""
         return [row for batches in self.scenario.rows for batch in batches for row in batch]
 
@@ -57,7 +60,7 @@ class TransformersStock(Stock):
         config = BertConfig(num_labels=classes, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **sizes)
         return BertForSequenceClassification(config)
 
-    def _example(self, row: Any) -> dict[str, Any]:
+    def _example(self, row: Row) -> dict[str, Any]:
         tokens = list(row.tokens)
         if self.scenario.model == "classifier":
             return {"input_ids": tokens, "labels": row.label}

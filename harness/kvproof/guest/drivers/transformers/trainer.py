@@ -124,10 +124,10 @@ class TransformersTrainer(LibraryTrainer):
         return make_trainer(self.world, options, shuffle=True, model=self.model).create_optimizer()
 
     def _build(self, options: dict[str, Any], *, shuffle: bool = False, **parts: Any) -> Any:
-        setup = self.setup
+        setup, schedule = self.setup, self.setup.optimizer.schedule
         options = {
             "lr_scheduler_type": "linear" if self._linear else "constant",
-            "max_steps": setup.optimizer.schedule.length if self._linear else -1,
+            "max_steps": schedule.length if schedule and self._linear else -1,
             "max_grad_norm": setup.clip_norm or 0.0,
             "fp16": self.scales_loss,
             "ddp_find_unused_parameters": setup.leaves_unused,

@@ -4,14 +4,33 @@ The loss of sample s is half the squared distance from each parameter to that sa
 is `weight - target`, and can be exact. Targets are whole numbers, fixed by the seed, the sample and the parameter.
 """
 
-from typing import Literal
+from __future__ import annotations
 
-from kvproof.model.operations import Count, Data, Delay, Die, DType, Index, Operation, Optimizer, Recipe
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-Quantity = Literal["placement", "counts", "gradients", "weights", "state", "learning_rate", "norm", "loss"]
+from kvproof.guest.protocol.operations import (
+    BaseScenario,
+    Data,
+    Delay,
+    Die,
+    Operation,
+    Optimizer,
+    Recipe,
+    Subscriptable,
+)
+
+if sys.version_info >= (3, 10):
+    from typing import Literal
+
+    from kvproof.guest.protocol.operations import Count, DType, Index
+
+    Quantity = Literal["placement", "counts", "gradients", "weights", "state", "learning_rate", "norm", "loss"]
 
 
-class Parameter(Data, frozen=True):
+@dataclass(frozen=True)
+class Parameter(Subscriptable):
     """`frozen` takes part in the loss but is not trained, and a `buffer` does neither.
 
     A `sparse` one is a table, of which each sample uses one row. `tied_to` makes this a second use of another weight.
@@ -26,67 +45,86 @@ class Parameter(Data, frozen=True):
     targets: tuple[int, int] = (8, 23)  # lowest and highest
 
 
-class Batch(Data, frozen=True):
+@dataclass(frozen=True)
+class Batch(Data):
     """One replica's samples for one backward pass."""
 
-    samples: tuple[Index, ...]
+    samples: Sequence[Index]
     scale: float = 1.0  # multiplies the targets
-    unused: tuple[str, ...] = ()  # parameters left out of the loss
+    unused: Sequence[str] = ()  # parameters left out of the loss
     poisoned: str = ""  # a parameter whose last gradient element is not finite
     poison: Literal["inf", "nan"] = "inf"
 
 
-Pass = tuple[Batch, ...]  # a batch for each replica
-Window = tuple[Pass, ...]  # the passes that make one update
+if sys.version_info >= (3, 10):
+    Pass = Sequence[Batch]  # a batch for each replica
+    Window = Sequence[Pass]  # the passes that make one update
 
 
-class Train(Operation, frozen=True, tag="train"):
+@dataclass(frozen=True)
+class Train(Operation):
     """One update for each window. With `refused`, it must raise instead."""
 
-    windows: tuple[Window, ...]
+    op = "train"
+    windows: Sequence[Window]
     refused: str = ""  # why
 
 
-class StepAgain(Operation, frozen=True, tag="step_again"):
+@dataclass(frozen=True)
+class StepAgain(Operation):
     """Ask for an update with no backward pass since the last one. Whether or not it raises, no weight may move."""
 
+    op = "step_again"
 
-class SetLearningRate(Operation, frozen=True, tag="set_learning_rate"):
+
+@dataclass(frozen=True)
+class SetLearningRate(Operation):
+    op = "set_learning_rate"
     value: float
 
 
-class SetWeights(Operation, frozen=True, tag="set_weights"):
+@dataclass(frozen=True)
+class SetWeights(Operation):
     """Assign a parameter on every replica. Optimizer state stays."""
 
+    op = "set_weights"
     name: str
     recipe: Recipe
 
 
-class Save(Operation, frozen=True, tag="save"):
+@dataclass(frozen=True)
+class Save(Operation):
+    op = "save"
     name: str
 
 
-class Restart(Operation, frozen=True, tag="restart"):
+@dataclass(frozen=True)
+class Restart(Operation):
     """Build a new model and trainer.
 
     With a `checkpoint`, it starts from other weights and loads that. Else it starts as the first did, and is given
     the first one's optimizer object if `same_optimizer`. `shifted` puts the replicas on other device ids.
     """
 
+    op = "restart"
     checkpoint: str = ""
     same_optimizer: bool = False
     shifted: bool = False
 
 
-class RunOut(Operation, frozen=True, tag="run_out"):
+@dataclass(frozen=True)
+class RunOut(Operation):
     """Train while any replica has a batch left; `batches` has each one's. A replica that ran out adds nothing."""
 
-    batches: tuple[tuple[Batch, ...], ...]
+    op = "run_out"
+    batches: Sequence[Sequence[Batch]]
 
 
-class Fit(Operation, frozen=True, tag="fit"):
+@dataclass(frozen=True)
+class Fit(Operation):
     """Train on samples 0 to `samples` - 1, which the target's own sampler deals out."""
 
+    op = "fit"
     samples: Count
     batch_size: Count  # for each replica
     epochs: Count = 1
@@ -96,34 +134,52 @@ class Fit(Operation, frozen=True, tag="fit"):
     judged: Literal["coverage", "order", "updates"] = "coverage"
 
 
-class Refit(Operation, frozen=True, tag="refit"):
+@dataclass(frozen=True)
+class Refit(Operation):
     """Do `fit`, saving after `after` updates. Then build a new trainer, which goes on from that checkpoint to the end.
 
     Only the samples are judged, so nothing may follow it.
     """
 
+    op = "refit"
     fit: Fit
     after: Count
 
 
-class Evaluate(Operation, frozen=True, tag="evaluate"):
+@dataclass(frozen=True)
+class Evaluate(Operation):
     """Report the mean loss over samples 0 to `samples` - 1, which the target's own sampler deals out."""
 
+    op = "evaluate"
     samples: Count
     batch_size: Count
 
 
-TrainingOperation = (
-    Train | StepAgain | SetLearningRate | SetWeights | Save | Restart | RunOut | Fit | Refit | Evaluate | Delay | Die
-)
+if sys.version_info >= (3, 10):
+    TrainingOperation = (
+        Train
+        | StepAgain
+        | SetLearningRate
+        | SetWeights
+        | Save
+        | Restart
+        | RunOut
+        | Fit
+        | Refit
+        | Evaluate
+        | Delay
+        | Die
+    )
 
 
-class TrainingScenario(Data, frozen=True, tag_field="kind", tag="training"):
-    parameters: tuple[Parameter, ...]
+@dataclass(frozen=True)
+class TrainingScenario(BaseScenario):
+    kind = "training"
+    parameters: Sequence[Parameter]
     optimizer: Optimizer
-    operations: tuple[TrainingOperation, ...]
+    operations: Sequence[TrainingOperation]
     seed: Index = 0
-    observe: tuple[Quantity, ...] = ("weights",)  # after each update
+    observe: Sequence[Quantity] = ("weights",)  # after each update
     dtype: DType = "float32"
     update_on_kvstore: bool | None = None
     clip_norm: float | None = None
