@@ -41,7 +41,7 @@ class Setup:
     wait: bool  # False: take the first step without waiting for queued work, where the framework has such a wait
     capitals: bool
     samples: int  # in the first window, for a framework that wants the batch size before it has seen a batch
-    accumulates: bool  # some window has several passes
+    accumulates: bool  # some window has several micro-batches
     leaves_unused: bool  # some batch leaves a parameter out
     shifted: bool  # use other device ids than usual
     previous: object  # None, or the driver's own closed `Trainer`, whose optimizer object is to be used again
@@ -52,7 +52,7 @@ class Batch:
     """One device's samples for one backward pass. There may be none."""
 
     samples: list[int]
-    targets: dict[str, Array]  # float32, a sample to a row, for each parameter that this pass uses
+    targets: dict[str, Array]  # float32, a sample to a row, for each parameter that this batch uses
     rows: dict[str, Array]  # for each sparse parameter among them, the row that each sample uses
 
     def _distances(self, name: str, weight: Array) -> Array:
@@ -78,8 +78,8 @@ class Batch:
 class Window:
     """The backward passes that make one update."""
 
-    passes: list[list[Batch]]  # each has a batch for each of this process's devices
-    samples: int  # in all passes, on all replicas
+    passes: list[list[Batch]]  # the micro-batches; each has a batch for each of this process's devices
+    samples: int  # in all micro-batches, on all replicas
 
 
 @dataclass(frozen=True)

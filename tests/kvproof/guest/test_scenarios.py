@@ -12,6 +12,7 @@ import pytest
 
 from kvproof.guest.protocol import lift, lower
 from kvproof.guest.protocol.operations import Optimizer, Recipe, Schedule
+from kvproof.guest.protocol.play import PlayScenario
 from kvproof.guest.protocol.scenarios import Row, StockScenario
 from kvproof.guest.protocol.training_scenario import Parameter
 from kvproof.model.scenario import Play, ScenarioFile, load_scenario_file
@@ -22,7 +23,7 @@ RELEASED = sorted((Path(__file__).parents[2] / "release" / "format-1" / "scenari
 
 
 def received(message):
-    return json.loads(json.dumps(message, default=lower), object_hook=lift)
+    return json.loads(json.dumps(PlayScenario(message, ""), default=lower), object_hook=lift).scenario
 
 
 @pytest.mark.parametrize("moved", [lambda each: each, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
@@ -35,6 +36,11 @@ def test_a_driver_reads_an_optimizer_by_attribute_or_by_item(moved):
     assert "schedule" in optimizer and "items" not in optimizer
     with pytest.raises(KeyError):
         optimizer["momentum"]
+
+
+def test_a_driver_can_send_an_optimizer_to_its_server_as_json():
+    optimizer = received(Optimizer("sgd", {"learning_rate": 0.5}))
+    assert json.dumps(optimizer) == '{"name": "sgd", "options": {"learning_rate": 0.5}, "schedule": null}'
 
 
 def test_a_driver_gets_lists_and_every_default():

@@ -34,6 +34,8 @@ def _escaped(value: object) -> object:
     if isinstance(value, (list, tuple)):
         return value if _SCALARS.issuperset(map(type, value)) else [_escaped(item) for item in value]
     if isinstance(value, dict):
+        if isinstance(value, Message):  # an encoder would write it as the dict that it also is
+            return lower(value)
         items = {key: _escaped(item) for key, item in value.items()}
         return {TAG: _DICT, "items": list(items.items())} if TAG in items else items
     return value

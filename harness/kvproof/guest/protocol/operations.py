@@ -7,9 +7,9 @@ type aliases.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Dict, Mapping, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Dict, NamedTuple
 
 from kvproof.guest.protocol import Message
 
@@ -39,19 +39,11 @@ class Data(Message):
     namespace = "scenario."
 
 
-class Subscriptable(Data, Mapping[str, object]):
-    """A part that drivers receive. They may read its fields as items too."""
+class Subscriptable(Data, Dict[str, object]):
+    """A part that drivers receive. It is also a dict of its fields, so they can index it or write it as JSON."""
 
-    def __getitem__(self, name: str) -> object:
-        if name not in self.__dataclass_fields__:
-            raise KeyError(name)
-        return getattr(self, name)
-
-    def __iter__(self) -> Iterator[str]:
-        return (each.name for each in fields(self))
-
-    def __len__(self) -> int:
-        return len(fields(self))
+    def __post_init__(self) -> None:
+        self.update(vars(self))
 
 
 class Options(Dict[str, float]):
@@ -88,6 +80,7 @@ class Recipe(Subscriptable):
             raise ValueError("`low` is at most `high`, and both lie within 2^24 of zero")
         if self.rows and max(self.rows) >= self.shape[0]:
             raise ValueError(f"row {max(self.rows)} lies outside shape {self.shape}")
+        super().__post_init__()
 
 
 @dataclass(frozen=True)
@@ -114,6 +107,7 @@ class Optimizer(Subscriptable):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "options", Options(self.options))
+        super().__post_init__()
 
 
 @dataclass(frozen=True)

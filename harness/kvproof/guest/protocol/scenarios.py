@@ -28,7 +28,7 @@ class Row(Subscriptable):
 
 @dataclass(frozen=True)
 class StockScenario(BaseScenario, Subscriptable):
-    """One update of one of the framework's own models. `rows` is indexed by pass, then by replica."""
+    """One update of one of the framework's own models. `rows` is indexed by micro-batch, then by replica."""
 
     kind = "stock"
     model: Literal["classifier", "causal"]
@@ -37,6 +37,10 @@ class StockScenario(BaseScenario, Subscriptable):
     vocabulary: Count = 32
     observe: Sequence[Literal["gradients", "loss"]] = ("gradients",)
     architecture: str = ""  # one that the driver declares, in place of its usual model of this kind
+
+    def __post_init__(self) -> None:
+        BaseScenario.__post_init__(self)
+        Subscriptable.__post_init__(self)
 
 
 @dataclass(frozen=True)

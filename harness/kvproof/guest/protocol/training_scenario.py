@@ -58,7 +58,7 @@ class Batch(Data):
 
 if sys.version_info >= (3, 10):
     Pass = Sequence[Batch]  # a batch for each replica
-    Window = Sequence[Pass]  # the passes that make one update
+    Window = Sequence[Pass]  # the micro-batches that make one update
 
 
 @dataclass(frozen=True)

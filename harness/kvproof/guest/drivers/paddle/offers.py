@@ -22,7 +22,7 @@ _LACKS = {
     "fit_from": "Paddle's sampler keeps no position; that is left to the user's loop",
     "run_out": "Paddle has no way for a rank to run out of batches",
     "same_optimizer": "a Paddle optimizer belongs to the parameters that it was built with",
-    "schedule_base": "a Paddle scheduler always holds the base rate itself",
+    "schedule_base": "a Paddle scheduler always holds the base learning rate itself",
     "shifted": "a rank keeps its one device",
 }
 _ON_NCCL = {"dead_peers": "NCCL notices only when its timeout of minutes has passed"}

@@ -32,7 +32,7 @@ _TRAINING_LACKS = {
     "compression": "torch has no 2-bit compression",
     "multi_precision": "of torch's wrappers, only FSDP2 keeps master weights",
     "same_optimizer": "a torch optimizer belongs to the parameters that it was built with",
-    "schedule_base": "a torch scheduler always takes its base rate from the optimizer",
+    "schedule_base": "a torch scheduler always takes its base learning rate from the optimizer",
     "shifted": "a rank keeps its one device",
 }
 _FEATURES = ("float16", "bfloat16", "float64", "dead_peers", "strict_entry")

@@ -12,7 +12,7 @@ from kvproof.guest.drivers.on_torch.driver import LibraryDriver
 
 _LACKS = {
     "store": "its collectives are accelerate's, which the target accelerate checks",
-    "set_learning_rate": "Trainer's scheduler always owns the rate",
+    "set_learning_rate": "Trainer's scheduler always owns the learning rate",
     "step_again": "Trainer owns the loop, and takes no step without a batch",
     "clip_gradient": "Trainer clips by the norm only",
     "sparse": "Trainer takes the norm of every gradient, and torch has none for a sparse one",
