@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from kvproof.checks.check import CheckContext
 from kvproof.guest.protocol import store_scenario as ops
-from kvproof.guest.protocol.operations import DType, Meet, Optimizer, Recipe, Shape
+from kvproof.guest.protocol.operations import ArraySpec, DType, Meet, Optimizer, Shape
 from kvproof.guest.recipes import mix
 from kvproof.oracle.error_bounds import PRECISION
 
 Buffers = tuple[tuple[str, ...], ...]  # for each key, a buffer for each device
-Values = Callable[[int, ops.Key], Recipe]  # by replica and key
+Values = Callable[[int, ops.Key], ArraySpec]  # by replica and key
 
 SUBTRACT = Optimizer("sgd", {"learning_rate": 1.0})
 _ROUNDS_OF_ROOM = 4  # with an optimizer, this many rounds add up with no rounding
@@ -26,7 +26,7 @@ class StorePlan:
         self._dtype = dtype
         self._optimizer = optimizer or (SUBTRACT if context.offer.asynchronous else None)
         self._operations: list[list[ops.StoreOperation]] = [[] for _ in self.ranks]
-        self._templates: dict[ops.Key, Recipe] = {}
+        self._templates: dict[ops.Key, ArraySpec] = {}
         self._serial = itertools.count()
 
     def scenario(self) -> ops.StoreScenario:
@@ -43,17 +43,17 @@ class StorePlan:
         if len(self.ranks) > 1:
             self.everyone(Meet())
 
-    def recipe(self, shape: Shape, **changes: object) -> Recipe:
+    def recipe(self, shape: Shape, **changes: object) -> ArraySpec:
         """Return new values, small enough that their sums are exact."""
         room = (1 << PRECISION[self._dtype]) // (self.context.replicas * _ROUNDS_OF_ROOM)
         seed = mix(self.context.seed, next(self._serial))
-        return replace(Recipe(shape, seed, 1, max(2, min(1000, room)), dtype=self._dtype), **changes)  # type: ignore[arg-type]
+        return replace(ArraySpec(shape, seed, 1, max(2, min(1000, room)), dtype=self._dtype), **changes)  # type: ignore[arg-type]
 
-    def like(self, key: ops.Key, **changes: object) -> Recipe:
+    def like(self, key: ops.Key, **changes: object) -> ArraySpec:
         template = self._templates[key]
         return self.recipe(**{"shape": template.shape, "rows": template.rows} | changes)  # type: ignore[arg-type]
 
-    def buffer(self, rank: int, recipe: Recipe, device: int | None) -> str:
+    def buffer(self, rank: int, recipe: ArraySpec, device: int | None) -> str:
         name = f"b{len(self._operations[rank])}"
         self.add(rank, ops.Create(name, recipe, device))
         return name
@@ -72,14 +72,16 @@ class StorePlan:
     def read(self, rank: int, buffers: Buffers) -> None:
         self.add(rank, *(ops.Read(name) for names in buffers for name in names))
 
-    def declare(self, shapes: Mapping[ops.Key, Shape | Recipe]) -> None:
-        self._templates |= {key: each if isinstance(each, Recipe) else Recipe(each) for key, each in shapes.items()}
+    def declare(self, shapes: Mapping[ops.Key, Shape | ArraySpec]) -> None:
+        self._templates |= {
+            key: each if isinstance(each, ArraySpec) else ArraySpec(each) for key, each in shapes.items()
+        }
 
     def starts(self, rank: int, keys: Sequence[ops.Key]) -> Buffers:
         device = None if self.context.offers("host_arrays") else 0
         return tuple((self.buffer(rank, self.like(key), device),) for key in keys)
 
-    def init(self, shapes: Mapping[ops.Key, Shape | Recipe]) -> list[Buffers]:
+    def init(self, shapes: Mapping[ops.Key, Shape | ArraySpec]) -> list[Buffers]:
         """Initialise keys, each rank with values of its own, and return each rank's buffers."""
         self.declare(shapes)
         starts = [self.starts(rank, tuple(shapes)) for rank in self.ranks]

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvproof.checks.check import CheckContext
 from kvproof.guest.protocol import training_scenario as ops
-from kvproof.guest.protocol.operations import Optimizer, Recipe, Schedule, Shape
+from kvproof.guest.protocol.operations import ArraySpec, Optimizer, Schedule, Shape
 from kvproof.guest.recipes import mix
 
 # Learning rates are powers of two, so that SGD rounds nothing. Every option is given: frameworks' defaults differ.
@@ -57,7 +57,7 @@ class TrainingPlan:
         self._samples = itertools.count()
 
     def parameter(self, name: str, shape: Shape, **changes: Any) -> ops.Parameter:
-        return replace(ops.Parameter(name, Recipe(shape, mix(self.context.seed, name), -4, 4)), **changes)
+        return replace(ops.Parameter(name, ArraySpec(shape, mix(self.context.seed, name), -4, 4)), **changes)
 
     def parameters(self) -> tuple[ops.Parameter, ...]:
         """Return the usual model: two parameters of one odd shape."""
@@ -74,12 +74,12 @@ class TrainingPlan:
 
     def coarse_parameters(self) -> tuple[ops.Parameter, ...]:
         """Return a model so small, in size and in values, that a step of it survives 16-bit rounding."""
-        return tuple(ops.Parameter(name, Recipe((1,)), targets=(4, 7)) for name in ("first", "second"))
+        return tuple(ops.Parameter(name, ArraySpec((1,)), targets=(4, 7)) for name in ("first", "second"))
 
     def creeping_parameters(self) -> tuple[ops.Parameter, ...]:
         """Return a model in which each SGD step of `slow` is less than half a unit in float16's last place."""
-        slow = ops.Parameter("slow", Recipe((5,), low=1100, high=1100), targets=(1097, 1097))
-        return slow, ops.Parameter("fast", Recipe((5,)), targets=(1024, 1040))
+        slow = ops.Parameter("slow", ArraySpec((5,), low=1100, high=1100), targets=(1097, 1097))
+        return slow, ops.Parameter("fast", ArraySpec((5,)), targets=(1024, 1040))
 
     def batch(self, size: int = 2, **changes: Any) -> ops.Batch:
         return ops.Batch(tuple(itertools.islice(self._samples, size)), **changes)

@@ -10,7 +10,7 @@ from zlib import crc32
 import numpy as np
 
 if TYPE_CHECKING:
-    from kvproof.guest.protocol.operations import Recipe
+    from kvproof.guest.protocol.operations import ArraySpec
     from kvproof.guest.protocol.training_scenario import Parameter
 
     Array = np.ndarray[Any, Any]
@@ -59,7 +59,7 @@ def _few_numbers(seed: int, size: int, low: int, high: int) -> Array:
     return _whole_numbers([seed], size, low, high)
 
 
-def make(recipe: Recipe) -> Array:
+def make(recipe: ArraySpec) -> Array:
     """Return a recipe's values as float32; for a row-sparse one, only its rows."""
     shape = tuple(recipe.shape) if recipe.rows is None else (len(recipe.rows), *recipe.shape[1:])
     size = _size(shape)

@@ -8,7 +8,7 @@ import numpy as np
 
 from kvproof.guest import recipes
 from kvproof.guest.protocol import store_scenario as ops
-from kvproof.guest.protocol.operations import Die, Meet, Recipe
+from kvproof.guest.protocol.operations import ArraySpec, Die, Meet
 from kvproof.model.errors import CannotTell
 from kvproof.model.offer import Capabilities
 from kvproof.oracle.error_bounds import PRECISION, Ball, Floats, constant, is_power_of_two, total
@@ -57,7 +57,7 @@ class _Entry:
 @dataclass
 class _Buffer:
     reading: Reading
-    recipe: Recipe
+    recipe: ArraySpec
     name: str
 
 
@@ -81,7 +81,7 @@ class _Interpreter:
             mentioned.update(getattr(getattr(operation, "recipe", operation), "rows", None) or ())
         self._row_index = {row: index for index, row in enumerate(sorted(mentioned))}
 
-    def _value(self, recipe: Recipe) -> Ball:
+    def _value(self, recipe: ArraySpec) -> Ball:
         if recipe.rows is None and recipe.low == recipe.high and recipe.scale == 1:  # most outputs start so
             one = constant(recipe.low, PRECISION[recipe.dtype])
             return Ball(np.broadcast_to(one.mid, recipe.shape), one.radius, one.bits, one.unit)
@@ -94,7 +94,7 @@ class _Interpreter:
             return Ball(values.astype(np.float64), 0.0, bits, unit)  # it fits, and a large array need not be searched
         return Ball.of(values, bits, unit=unit)
 
-    def _buffer(self, recipe: Recipe, name: str) -> _Buffer:
+    def _buffer(self, recipe: ArraySpec, name: str) -> _Buffer:
         return _Buffer(Reading(Expected(self._value(recipe)), f"a buffer on {name}", None, 0, False), recipe, name)
 
     def _merge(self, pushes: list[_Push]) -> tuple[Ball, list[tuple[str, Floats]]]:

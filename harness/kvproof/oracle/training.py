@@ -9,7 +9,7 @@ import numpy as np
 
 from kvproof.guest import recipes
 from kvproof.guest.protocol import training_scenario as ops
-from kvproof.guest.protocol.operations import Recipe
+from kvproof.guest.protocol.operations import ArraySpec
 from kvproof.model.errors import CannotTell
 from kvproof.model.offer import Capabilities
 from kvproof.oracle.error_bounds import PRECISION, Ball, Floats, is_power_of_two, joined, total
@@ -101,7 +101,7 @@ class Model:
         self._residuals: dict[tuple[str, int], Ball] = {}
         self._views = [self._weights()] * self._ranks  # on an asynchronous store, what each rank pulled last
 
-    def _held(self, recipe: Recipe) -> Ball:
+    def _held(self, recipe: ArraySpec) -> Ball:
         unit = abs(recipe.scale) if is_power_of_two(recipe.scale) else None
         held = Ball.of(recipes.make(recipe), self._bits, unit=unit)
         return held if self._master_bits == self._bits else held.rounded(self._master_bits)

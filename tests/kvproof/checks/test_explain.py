@@ -9,7 +9,7 @@ from kvproof.checks.judges.compare import factor, mismatch, read_pattern, world_
 from kvproof.checks.judges.timeline import moments
 from kvproof.checks.training_plan import TrainingPlan, with_any_schedule
 from kvproof.guest.protocol import training_scenario as ops
-from kvproof.guest.protocol.operations import Optimizer, Recipe
+from kvproof.guest.protocol.operations import ArraySpec, Optimizer
 from kvproof.model.history import History, Place
 from kvproof.model.offer import Capabilities
 from kvproof.model.scenario import Play
@@ -122,7 +122,7 @@ def test_a_schedule_that_a_checkpoint_lost_is_named():
 
 def _plotted(operations, weights):
     """Judge one weight whose distance from 8 halves at each step, given its value by operation and step."""
-    weight = ops.Parameter("w", Recipe((1,)), targets=(8, 8))
+    weight = ops.Parameter("w", ArraySpec((1,)), targets=(8, 8))
     scenario = ops.TrainingScenario((weight,), Optimizer("sgd", {"learning_rate": 0.5}), operations)
     seen = {Place(*at, 0, "weights"): [{"w": np.float32([value])}] for at, value in weights.items()}
     finding = judge([Play(1, 1, scenario)], [History(seen)], Capabilities())

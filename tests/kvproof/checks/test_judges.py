@@ -6,7 +6,7 @@ import pytest
 from kvproof.checks.judges import judge
 from kvproof.guest.protocol import store_scenario as store
 from kvproof.guest.protocol import training_scenario as training
-from kvproof.guest.protocol.operations import Optimizer, Recipe
+from kvproof.guest.protocol.operations import ArraySpec, Optimizer
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History, Mishap, Place
 from kvproof.model.offer import Capabilities
@@ -15,7 +15,10 @@ from kvproof.model.scenario import Play
 
 
 def summing(large=3, dtype="float32"):
-    recipes = {"a": Recipe((2,), low=large, high=large, dtype=dtype), "b": Recipe((2,), low=1, high=1, dtype=dtype)}
+    recipes = {
+        "a": ArraySpec((2,), low=large, high=large, dtype=dtype),
+        "b": ArraySpec((2,), low=1, high=1, dtype=dtype),
+    }
     operations = (
         *(store.Create(name, recipe, device) for device, (name, recipe) in enumerate(recipes.items())),
         store.Call("init", (0,), (("a",),)),
@@ -30,7 +33,7 @@ def read(*values, mishaps=()):
 
 
 def stepping():
-    weight = training.Parameter("w", Recipe((1,)), targets=(8, 8))
+    weight = training.Parameter("w", ArraySpec((1,)), targets=(8, 8))
     train = training.Train((((training.Batch((0,)), training.Batch((1,))),),))
     return [Play(2, 1, training.TrainingScenario((weight,), Optimizer("sgd", {"learning_rate": 0.5}), (train,)))]
 
@@ -62,7 +65,7 @@ def stepped(*steps):
 )
 def test_a_sparse_pull_may_leave_out_only_rows_that_are_zero(rows, values, cause):
     operations = (
-        store.Create("a", Recipe((3, 1), low=3, high=3, rows=(0,)), None),
+        store.Create("a", ArraySpec((3, 1), low=3, high=3, rows=(0,)), None),
         store.Call("init", (0,), (("a",),)),
         store.Call("row_sparse_pull", (0,), outs=(("a",),), rows=(0, 2)),
         store.Read("a"),

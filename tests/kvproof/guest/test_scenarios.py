@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 from kvproof.guest.protocol import lift, lower
-from kvproof.guest.protocol.operations import Optimizer, Recipe, Schedule
+from kvproof.guest.protocol.operations import ArraySpec, Optimizer, Schedule
 from kvproof.guest.protocol.play import PlayScenario
 from kvproof.guest.protocol.scenarios import Row, StockScenario
 from kvproof.guest.protocol.training_scenario import Parameter
@@ -44,7 +44,7 @@ def test_a_driver_can_send_an_optimizer_to_its_server_as_json():
 
 
 def test_a_driver_gets_lists_and_every_default():
-    parameter, stock = received([Parameter("w", Recipe((2, 3))), StockScenario("causal", (((Row((1, 2)),),),))])
+    parameter, stock = received([Parameter("w", ArraySpec((2, 3))), StockScenario("causal", (((Row((1, 2)),),),))])
     assert (parameter["start"]["shape"], parameter.targets, parameter["lr_mult"]) == ([2, 3], [8, 23], 1.0)
     assert (stock["kind"], stock["rows"][0][0][0]["tokens"], stock.vocabulary) == ("stock", [1, 2], 32)
 

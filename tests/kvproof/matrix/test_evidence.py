@@ -6,7 +6,7 @@ import pytest
 
 from kvproof.checks.registry import cells_of
 from kvproof.execution.target_process import TargetProcess
-from kvproof.guest.protocol.operations import Recipe
+from kvproof.guest.protocol.operations import ArraySpec
 from kvproof.guest.protocol.store_scenario import Call, Create, StoreScenario
 from kvproof.matrix.runner import Runner
 from kvproof.model.cell import Target, WorldKey
@@ -140,8 +140,8 @@ def test_an_error_that_is_not_about_the_mistake_is_no_refusal(result_of_cell, ce
 
 @pytest.mark.parametrize(("change", "verdict"), [("", "pass"), ("Sums.push = lambda *_: refuse()", "fail")])
 def test_a_saved_scenario_with_no_sound_push_gets_a_control(result_of_cell, change, verdict):
-    start = Create("start", Recipe((1,)), 0), Call("init", (0,), (("start",),))
-    wrong = Create("long", Recipe((2,)), 0), Call("push", (0,), (("long",),), refused="another shape")
+    start = Create("start", ArraySpec((1,)), 0), Call("init", (0,), (("start",),))
+    wrong = Create("long", ArraySpec((2,)), 0), Call("push", (0,), (("long",),), refused="another shape")
     result = result_of_cell(SHAPE.replace("d2", "d1"), change, StoreScenario(((*start, *wrong),)))
     assert result.verdict == verdict
     assert ("with nothing to refuse" in result.message) == (verdict == "fail")

@@ -8,7 +8,7 @@ import pytest
 from kvproof.guest import recipes
 from kvproof.guest.protocol import store_scenario as store
 from kvproof.guest.protocol import training_scenario as training
-from kvproof.guest.protocol.operations import Meet, Optimizer, Recipe, Schedule
+from kvproof.guest.protocol.operations import ArraySpec, Meet, Optimizer, Schedule
 from kvproof.model.errors import CannotTell
 from kvproof.model.offer import Capabilities, Conventions
 from kvproof.oracle.error_bounds import Ball
@@ -16,7 +16,7 @@ from kvproof.oracle.optimizers import Rule, Slot, compress
 from kvproof.oracle.store import interpret
 from kvproof.oracle.training import Model, Mutation
 
-WEIGHT = training.Parameter("w", Recipe((1,), low=2, high=2))
+WEIGHT = training.Parameter("w", ArraySpec((1,), low=2, high=2))
 
 
 def target(sample):
@@ -75,7 +75,7 @@ def test_compression_keeps_what_it_did_not_send():
 
 def rank(value, *, before=(), after=()):
     return (
-        store.Create("a", Recipe((1,), low=value, high=value)),
+        store.Create("a", ArraySpec((1,), low=value, high=value)),
         store.Call("init", (0,), (("a",),)),
         store.SetOptimizer(Optimizer("sgd", {"learning_rate": 1.0})),
         *before,
@@ -100,8 +100,8 @@ def test_ranks_that_wait_for_each_other_are_not_a_legal_scenario():
 
 def test_recipes_give_the_numbers_that_stored_scenarios_rely_on():
     first = [-11, 17, -41, 21, -34]
-    assert recipes.make(Recipe((5,), seed=7, low=-50, high=50)).tolist() == first
-    long = recipes.make(Recipe((40_000,), seed=7, low=-50, high=50))
+    assert recipes.make(ArraySpec((5,), seed=7, low=-50, high=50)).tolist() == first
+    long = recipes.make(ArraySpec((40_000,), seed=7, low=-50, high=50))
     assert np.array_equal(long[:5], first) and not np.array_equal(long[:16_384], long[16_384:32_768])
-    many = training.Parameter("w", Recipe((4,)))
+    many = training.Parameter("w", ArraySpec((4,)))
     assert recipes.targets(3, many, [70, 0]).tolist() == [[12, 17, 12, 12], [20, 23, 15, 10]]

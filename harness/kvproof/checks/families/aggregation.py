@@ -6,7 +6,7 @@ from kvproof.checks.check import CheckContext, check, require
 from kvproof.checks.store_plan import SUBTRACT, StorePlan, keys_of, some_keys
 from kvproof.checks.training_plan import OPTIMIZERS
 from kvproof.guest.protocol import store_scenario as ops
-from kvproof.guest.protocol.operations import DType, Recipe
+from kvproof.guest.protocol.operations import ArraySpec, DType
 from kvproof.guest.protocol.scenarios import Scenario
 
 _ODD_SHAPES = ((1,), (2,), (3,), (7,), (5, 3), (2, 3, 5), (257,))
@@ -137,7 +137,7 @@ def precision(context: CheckContext, dtype: DType) -> Scenario:
     plan.init(keys)
     wide = {"low": 1 << 22, "high": 1 << 23, "scale": 1024.0 if dtype == "float64" else 1.0}
 
-    def values(replica: int, key: ops.Key) -> Recipe:
+    def values(replica: int, key: ops.Key) -> ArraySpec:
         if narrow and replica in (0, context.replicas - 1):
             return plan.like(key, low=1, high=1, scale=-16384.0 if replica else 16384.0)
         return plan.like(key, low=1, high=3) if narrow else plan.like(key, **({} if replica else wide))
@@ -157,10 +157,10 @@ def sparse(context: CheckContext, variant: str) -> Scenario:
     rows = tuple(range(first, first + 12))
     plan = StorePlan(context, optimizer=OPTIMIZERS["momentum"] if variant == "lazy" else None)
     (key,) = some_keys(context, (1,))
-    plan.init({key: Recipe((first + 12, 1 if first else 3), rows=rows)})
+    plan.init({key: ArraySpec((first + 12, 1 if first else 3), rows=rows)})
     for number in range(1 if first else 2):
 
-        def values(replica: int, key: ops.Key, number: int = number) -> Recipe:
+        def values(replica: int, key: ops.Key, number: int = number) -> ArraySpec:
             own = [number, 2 + (replica + 3 * number) % 9]
             if variant == "repeated-row":
                 own.append(number)

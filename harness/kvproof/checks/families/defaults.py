@@ -2,7 +2,7 @@
 
 from kvproof.checks.check import CheckContext, check
 from kvproof.checks.training_plan import TrainingPlan
-from kvproof.guest.protocol.operations import Optimizer, Recipe
+from kvproof.guest.protocol.operations import ArraySpec, Optimizer
 from kvproof.guest.protocol.scenarios import Scenario, SettingScenario
 from kvproof.guest.protocol.training_scenario import Parameter, Train
 
@@ -30,4 +30,4 @@ def optimizer(context: CheckContext, name: str) -> Scenario:
     scales = (2.0**-26 if name == "adam" else 1.0, 4.0, 1.0)[:steps]
     train = Train(tuple(plan.window(scale=scale) for scale in scales))
     rule = Optimizer(name, {"learning_rate": 0.5})  # type: ignore[arg-type]
-    return plan.scenario(rule, train, parameters=[Parameter("first", Recipe((3, 5)))])
+    return plan.scenario(rule, train, parameters=[Parameter("first", ArraySpec((3, 5)))])

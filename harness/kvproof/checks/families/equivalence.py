@@ -8,7 +8,7 @@ from kvproof.checks.stock_plan import stock_scenario, stock_variants
 from kvproof.checks.store_plan import StorePlan, some_keys
 from kvproof.checks.training_plan import OPTIMIZERS, TrainingPlan, on_worker, sites
 from kvproof.guest.protocol import training_scenario as ops
-from kvproof.guest.protocol.operations import DType, Recipe
+from kvproof.guest.protocol.operations import ArraySpec, DType
 from kvproof.guest.protocol.scenarios import Scenario
 
 _MOST_16_BIT_REPLICAS = 8
@@ -178,7 +178,7 @@ def dtypes(context: CheckContext, dtype: DType) -> Scenario:
     exact = dtype == "float64" or context.offer.conventions.averaging == "once"
     require(exact or context.replicas <= _MOST_16_BIT_REPLICAS, _TOO_COARSE)
     plan = TrainingPlan(context)
-    parameters = [ops.Parameter(name, Recipe((3, 5)), targets=(1, 3)) for name in ("first", "second")]
+    parameters = [ops.Parameter(name, ArraySpec((3, 5)), targets=(1, 3)) for name in ("first", "second")]
     coarse = dtype != "float64" and context.replicas > _MOST_16_BIT_REPLICAS
     train = plan.exact_train(1) if coarse else plan.train(1, size=1)
     return plan.scenario("sgd", train, parameters=parameters, dtype=dtype)
@@ -200,7 +200,7 @@ def master_weights(context: CheckContext, site: str) -> Scenario:
 def zero_gradient(context: CheckContext, optimizer: str) -> Scenario:
     """A weight whose gradient is exactly zero stays where it is, and stays a number."""
     plan = TrainingPlan(context)
-    settled = ops.Parameter("settled", Recipe((3,), low=4, high=4), targets=(4, 4))
+    settled = ops.Parameter("settled", ArraySpec((3,), low=4, high=4), targets=(4, 4))
     return plan.scenario(optimizer, plan.train(1), parameters=[plan.parameter("first", (3,)), settled])
 
 

@@ -9,7 +9,7 @@ from kvproof.checks.generation import choices
 from kvproof.checks.store_plan import StorePlan, keys_of
 from kvproof.checks.training_plan import OPTIMIZERS
 from kvproof.guest.protocol import store_scenario as ops
-from kvproof.guest.protocol.operations import Delay, Recipe
+from kvproof.guest.protocol.operations import ArraySpec, Delay
 from kvproof.guest.protocol.scenarios import Scenario
 
 _ROWS = st.lists(st.integers(0, 6), max_size=4).map(sorted)
@@ -82,11 +82,11 @@ def _sparse(draw: st.DrawFn, context: CheckContext, kind: str) -> Scenario:
     lazy = choices.uses(draw, context, "set_optimizer")
     plan = StorePlan(context, optimizer=OPTIMIZERS["momentum"] if lazy else None)
     (key,) = keys_of(kind, [(1,)])
-    plan.init({key: Recipe((7, draw(st.integers(1, 3))), rows=tuple(range(7)))})
+    plan.init({key: ArraySpec((7, draw(st.integers(1, 3))), rows=tuple(range(7)))})
     row_sets = st.lists(_ROWS.map(lambda rows: tuple(sorted(set(rows)))), min_size=1, max_size=4)
     for pushed, wanted in draw(st.lists(st.tuples(row_sets, _ROWS.filter(bool)), min_size=1, max_size=3)):
 
-        def values(replica: int, key: ops.Key, pushed: Sequence[tuple[int, ...]] = pushed) -> Recipe:
+        def values(replica: int, key: ops.Key, pushed: Sequence[tuple[int, ...]] = pushed) -> ArraySpec:
             return plan.like(key, rows=pushed[replica % len(pushed)])
 
         for rank in plan.turns():

@@ -56,7 +56,7 @@ class Options(Dict[str, float]):
 
 
 @dataclass(frozen=True)
-class Recipe(Subscriptable):
+class ArraySpec(Subscriptable):
     """An array of `scale` x whole numbers from `low` to `high`, fixed by `seed`.
 
     With `rows` it is row-sparse, and holds only those rows of `shape`.

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvproof.guest.protocol.operations import BaseScenario, Delay, Die, Meet, Operation, Optimizer, Recipe
+from kvproof.guest.protocol.operations import ArraySpec, BaseScenario, Delay, Die, Meet, Operation, Optimizer
 
 if sys.version_info >= (3, 10):
     from typing import Literal
@@ -23,7 +23,7 @@ class Create(Operation):
 
     op = "create"
     buffer: str
-    recipe: Recipe
+    recipe: ArraySpec
     device: Index | None = None
 
 
@@ -33,7 +33,7 @@ class Overwrite(Operation):
 
     op = "overwrite"
     buffer: str
-    recipe: Recipe
+    recipe: ArraySpec
 
 
 @dataclass(frozen=True)

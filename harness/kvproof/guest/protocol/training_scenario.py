@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvproof.guest.protocol.operations import (
+    ArraySpec,
     BaseScenario,
     Data,
     Delay,
     Die,
     Operation,
     Optimizer,
-    Recipe,
     Subscriptable,
 )
 
@@ -37,7 +37,7 @@ class Parameter(Subscriptable):
     """
 
     name: str
-    start: Recipe
+    start: ArraySpec
     role: Literal["dense", "sparse", "frozen", "buffer"] = "dense"
     tied_to: str = ""
     lr_mult: float = 1.0
@@ -89,7 +89,7 @@ class SetWeights(Operation):
 
     op = "set_weights"
     name: str
-    recipe: Recipe
+    recipe: ArraySpec
 
 
 @dataclass(frozen=True)
