@@ -28,6 +28,7 @@ class Option(NamedTuple):
 _devices = partial(values.counts, most=MAX_DEVICES)
 _steps = partial(values.whole_number, least=1, most=MAX_STEPS)
 _seed = partial(values.whole_number, most=MAX_SEED)
+_epochs = partial(values.whole_number, least=1)
 _switch = partial(Option, values.switch, "")
 
 
@@ -56,6 +57,7 @@ class ScriptOptions(Struct, kw_only=True):
     cpu: Annotated[bool, _switch("run a script written for cuda and nccl on the CPU")] = False
     allow_writes: Annotated[bool, _switch("let the script write its files for real")] = False
     allow_unprotected: Annotated[bool, _switch("run even where the kernel cannot hold its writes back")] = False
+    epochs: Annotated[int, Option(_epochs, "N", "the run's epochs, for when they cannot be counted in time")] = 0
     intended: Annotated[Mapping[str, str], Option(_intended)] = {}  # cause -> reason
 
 

@@ -7,7 +7,6 @@ from msgspec import Struct, field
 from kvproof.guest.protocol import Message
 from kvproof.guest.protocol.epochs import Epoch
 from kvproof.guest.protocol.events import Increment, Sketches, Update
-from kvproof.guest.protocol.schedules import Outline, Schedule
 from kvproof.guest.protocol.script import Ending, Gap, Occurrence, Started
 
 M = TypeVar("M", bound=Message)
@@ -19,9 +18,6 @@ class Step(Struct, kw_only=True):
     events: list[Message] = []  # all since the step before
     optimizer: int = 0
     rates: list[float | None] = []
-    schedules: list[Schedule] = []
-    lengths: dict[str, int] = {}  # first step only: the script's variables that may count steps
-    loop_turns: int = 0  # first step only: of the `for` over a range that holds the step
     elements: int = 0  # first step only: the trainable numbers that the process holds
     micro: int = 1  # backward passes
     micro_due: int = 0  # in a replay, how many it takes to use up the ranks' samples
@@ -91,11 +87,7 @@ class Trace(Struct, kw_only=True):
         self.log.append(event)
         if isinstance(event, Update):
             first = sum(len(step.events) for step in self.steps)
-            step = Step(events=self.log[first:], **vars(event))
-            step.schedules = step.of(Schedule)
-            for outline in step.of(Outline):
-                step.lengths, step.loop_turns = outline.lengths, outline.loop_turns
-            self.steps.append(step)
+            self.steps.append(Step(events=self.log[first:], **vars(event)))
         elif isinstance(event, Epoch):
             self.epochs.append(event)
         elif isinstance(event, Occurrence):

@@ -14,6 +14,7 @@ from kvproof.script import launch
 from kvproof.script.interpreter import Interpreter
 from kvproof.script.judges import completion, schedule
 from kvproof.script.judges.finding import NeedsPatience, NeedsRankReplays, Outcome
+from kvproof.script.judges.short_runs import NeedsShortRun
 from kvproof.script.recording import Trace
 from kvproof.script.request import Request
 from kvproof.script.runner import ScriptRunner
@@ -44,16 +45,24 @@ def _judge(runner: ScriptRunner, trial: Trial, announce: Callable[[str], None]) 
         if (steps := min(wanted, 4 * MAX_STEPS)) > len(trial.baseline.steps):
             trial.baseline = runner.run_alone(steps)
 
+    def consult_with_short_runs(check: str) -> list[Outcome]:
+        while True:
+            try:
+                return consult(check, trial)
+            except NeedsShortRun as wanted:
+                announce("running again, to see how the script ends")
+                trial.short_runs.append(runner.run_short(wanted.epoch_batches, wanted.steps))
+
     run_alone_for(completion.steps_wanted_alone(trial))
     if trial.baseline.steps and completion.crashed_after_cut(trial):
         trial.cut_baseline = runner.run_cut_baseline()
-    outcomes = {COMPLETION: consult(COMPLETION, trial)}
+    outcomes = {COMPLETION: consult_with_short_runs(COMPLETION)}
     if stops_the_rest(outcomes[COMPLETION]):
         return outcomes
     run_alone_for(schedule.steps_wanted_alone(trial))
     for check in (check for check in JUDGES if check != COMPLETION):
         try:
-            outcomes[check] = consult(check, trial)
+            outcomes[check] = consult_with_short_runs(check)
         except NeedsRankReplays:
             outcomes[check] = _rerun(check, trial, runner.run_trial(trial.devices, trial.baseline, solos=True))
         except NeedsPatience:

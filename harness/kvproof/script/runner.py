@@ -14,7 +14,9 @@ from kvproof.script.lockstep import Lockstep
 from kvproof.script.process_monitor import ProcessMonitor
 from kvproof.script.recording import Trace
 from kvproof.script.request import Request
-from kvproof.script.trial import Trial
+from kvproof.script.trial import ShortRun, Trial
+
+_SHORT_RUN_SHARE = 1 / 40  # of the deadline
 
 
 class ScriptRunner:
@@ -29,6 +31,12 @@ class ScriptRunner:
     def run_cut_baseline(self) -> Trace:
         """Run one device as a rank, whose first epoch is ended early if the steps run out within it."""
         return self._play([self._plan("rank0", "rank", listing_s=0)], [])["rank0"]
+
+    def run_short(self, epoch_batches: list[int], steps: int) -> ShortRun:
+        limit_s = self._request.deadline_s * _SHORT_RUN_SHARE
+        job = {"world": len(epoch_batches), "steps": steps, "listing_s": 0, "limit_s": limit_s}
+        plans = [self._plan(f"rank{at}", "rank", rank=at, epoch_batches=n, **job) for at, n in enumerate(epoch_batches)]
+        return ShortRun(epoch_batches=epoch_batches, steps=steps, ranks=list(self._play(plans, []).values()))
 
     def run_trial(self, devices: int, alone: Trace, *, solos: bool = False, patient: bool = False) -> Trial:
         """Run the ranks, and beside them the replays if the script trains on one device."""
@@ -47,6 +55,7 @@ class ScriptRunner:
             joined_replay=traces.get("joint", Trace()),
             perturbed_replay=traces.get("nudged", Trace()),
             rank_replays=[traces.get(f"solo{rank}", Trace()) for rank in range(devices)] if solos else [],
+            declared_epochs=self._request.epochs,
             patient=patient,
         )
 

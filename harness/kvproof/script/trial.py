@@ -7,6 +7,14 @@ from kvproof.guest.protocol.epochs import Epoch
 from kvproof.script.recording import Step, Trace
 
 
+class ShortRun(Struct, kw_only=True):
+    """The script with no replay, for a bounded time, to see how it goes on."""
+
+    epoch_batches: list[int]  # by rank: after how many each epoch is ended, or 0 for all
+    steps: int  # at most
+    ranks: list[Trace]
+
+
 class Trial(Struct, kw_only=True):
     """The script on N devices, with the one-device runs that it is compared with."""
 
@@ -18,6 +26,8 @@ class Trial(Struct, kw_only=True):
     rank_replays: list[Trace] = []  # each fed one rank's samples; only made when a judge asks
     mirrored: bool = False  # the script refuses one device, so each replay is rank 0 of N that are all fed alike
     cut_baseline: Trace | None = None  # one device with its first epoch ended early; only made if the ranks crash there
+    short_runs: list[ShortRun] = []  # only made when a judge asks
+    declared_epochs: int = 0  # --epochs
     patient: bool = False  # the samples were read at length; only done when a judge asks
 
     @property

@@ -32,8 +32,8 @@ def fed(step, rank):
     return replace(step, rows=[100 * rank + row for row in range(step.samples)])
 
 
-def trial_on(alone, *ranks, **fields):
-    return Trial(steps=1, baseline=alone, ranks=list(ranks), **fields)
+def trial_on(baseline, *ranks, **fields):
+    return Trial(steps=1, baseline=baseline, ranks=list(ranks), **fields)
 
 
 @pytest.mark.parametrize("bits", [101, 0])
@@ -75,17 +75,17 @@ def test_ranks_that_slice_their_batches_must_load_them_all(shards, on_one, on_ra
 
 
 @pytest.mark.parametrize(
-    ("size", "fields", "due", "noted"),
+    ("size", "fields", "expected", "noted"),
     [
         (100, [[1, 7], [2, 7]], "warn", False),  # augmented inputs, and the same labels
         (100, [[1, 7], [2, 8]], "pass", True),
         (50, [[1, 7], [2, 7]], "pass", False),  # shards of a stream that is sorted by label
     ],
 )
-def test_a_stream_that_is_as_long_on_each_rank_as_on_one_device_is_doubted(size, fields, due, noted):
+def test_a_stream_that_is_as_long_on_each_rank_as_on_one_device_is_doubted(size, fields, expected, noted):
     ranks = [streamed(range(1000 * rank, 1000 * rank + size), fields=own) for rank, own in enumerate(fields, 1)]
     trial = Trial(steps=1, baseline=streamed(range(100), fields=fields[0]), ranks=ranks)
-    assert (verdict(COVERAGE, trial)[0], "would not be seen" in notes(COVERAGE, trial)) == (due, noted)
+    assert (verdict(COVERAGE, trial)[0], "would not be seen" in notes(COVERAGE, trial)) == (expected, noted)
 
 
 def test_only_a_shuffled_order_must_change():
@@ -124,15 +124,15 @@ def test_an_epoch_that_could_not_be_listed_is_not_judged(fields, broken):
 
 
 def test_draws_with_replacement_are_no_pass_and_equal_draws_fail():
-    alone, one, other = (served(np.random.default_rng(seed).integers(100, size=100).tolist()) for seed in range(3))
-    assert verdict(COVERAGE, trial_on(alone, one, other)) == ("skip", None)
-    assert verdict(COVERAGE, trial_on(alone, one, one)) == REPEATED
+    baseline, one, other = (served(np.random.default_rng(seed).integers(100, size=100).tolist()) for seed in range(3))
+    assert verdict(COVERAGE, trial_on(baseline, one, other)) == ("skip", None)
+    assert verdict(COVERAGE, trial_on(baseline, one, one)) == REPEATED
 
 
 def test_padding_on_one_device_is_no_drawing_with_replacement():
-    alone = served([*range(102), 0, 1], declared_length=102)
-    assert verdict(COVERAGE, trial_on(alone, served(range(51)), served(range(51, 102)))) == PASSES
-    assert verdict(COVERAGE, trial_on(alone, served(range(102)), served(range(101, -1, -1)))) == REPEATED
+    baseline = served([*range(102), 0, 1], declared_length=102)
+    assert verdict(COVERAGE, trial_on(baseline, served(range(51)), served(range(51, 102)))) == PASSES
+    assert verdict(COVERAGE, trial_on(baseline, served(range(102)), served(range(101, -1, -1)))) == REPEATED
 
 
 def holding(samples, read, seed, **fields):
@@ -197,3 +197,66 @@ def test_a_stream_that_is_known_to_end_is_read_to_its_end():
 def test_rows_that_were_not_all_recorded_are_not_judged(samples, expected):
     ranks = [Trace(steps=[replace(fed(Step(samples=4), rank), samples=samples)]) for rank in range(2)]
     assert verdict(COVERAGE, trial_on(Trace(), *ranks)) == expected
+
+
+@pytest.mark.parametrize(("raising", "expected"), [([1], NOT_JUDGED), ([1, 2], NOT_JUDGED), ([0, 1, 2], PASSES)])
+def test_a_dataset_that_only_some_processes_can_read_is_not_judged(raising, expected):
+    runs = [holding(range(size), size, seed) for seed, size in enumerate([100, 50, 50])]
+    for number in raising:
+        runs[number] = holding(range(runs[number].epochs[0].size), 0, number, readable=False, unreadable="OSError")
+    assert verdict(COVERAGE, trial_on(*runs)) == expected
+
+
+@pytest.mark.parametrize("with_baseline", [True, False])
+def test_ranks_may_deal_out_the_copies_of_each_prompt(with_baseline):
+    baseline = served(np.repeat(range(20), 8).tolist()) if with_baseline else Trace()
+    rank = served(np.repeat(range(20), 4).tolist())
+    assert verdict(COVERAGE, trial_on(baseline, rank, rank)) == ("skip", None)
+
+
+def test_ranks_that_each_take_all_copies_of_each_prompt_repeat_them():
+    whole = served(np.repeat(range(20), 8).tolist())
+    assert verdict(COVERAGE, trial_on(whole, whole, whole)) == REPEATED
+
+
+def test_with_no_baseline_draws_with_replacement_do_not_fail_and_lengths_do_not_pass():
+    drawn = [served(np.random.default_rng(seed).integers(100, size=100).tolist()) for seed in range(2)]
+    augmented = [holding(range(3), 0, seed, readable=False) for seed in range(2)]
+    assert verdict(COVERAGE, trial_on(Trace(), *drawn)) == ("skip", None)
+    assert verdict(COVERAGE, trial_on(Trace(), *augmented)) == ("skip", None)
+
+
+def feeding(*ranks):
+    """Each rank is the rows of its steps."""
+    traces = [Trace(steps=[Step(samples=len(rows), rows=list(map(int, rows))) for rows in own]) for own in ranks]
+    return Trial(steps=len(ranks[0]), baseline=Trace(), ranks=traces)
+
+
+def draws(seed, rows, steps=8, batch=4, skipped=0):
+    return np.random.default_rng(seed).integers(rows, size=skipped + steps * batch)[skipped:].reshape(steps, batch)
+
+
+@pytest.mark.parametrize("rows", [50, 10**6])
+@pytest.mark.parametrize("lag", [4, 3, 12])
+def test_one_seed_is_found_when_a_rank_has_drawn_more_rows_first(rows, lag):
+    assert verdict(COVERAGE, feeding(draws(0, rows, skipped=lag), draws(0, rows))) == REPEATED
+
+
+@pytest.mark.parametrize("steps", [5, 20])
+@pytest.mark.parametrize(("rows", "batch"), [(2, 1), (2, 4), (5, 1), (12, 2), (40, 8)])
+def test_independent_draws_from_few_rows_do_not_fail(rows, batch, steps):
+    trials = (feeding(*(draws([seed, rank], rows, steps, batch) for rank in range(2))) for seed in range(200))
+    assert "fail" not in {verdict(COVERAGE, trial)[0] for trial in trials}
+
+
+@pytest.mark.parametrize("devices", [2, 4])
+@pytest.mark.parametrize("batches", [9, 13, 21])
+def test_ranks_that_go_round_a_small_dataset_in_turns_do_not_fail(devices, batches):
+    table = np.arange(4 * batches).reshape(batches, 4)
+    ranks = [table[(np.arange(20) * devices + rank) % batches] for rank in range(devices)]
+    assert verdict(COVERAGE, feeding(*ranks)) == PASSES
+
+
+def test_several_passes_over_each_batch_and_a_constant_input_do_not_fail():
+    assert verdict(COVERAGE, feeding(*(draws(rank, 10**6).repeat(3, axis=0) for rank in range(2)))) == PASSES
+    assert verdict(COVERAGE, feeding(*[[range(4)] * 8] * 2)) == ("skip", None)

@@ -8,6 +8,26 @@ from kvproof.guest.protocol import Message
 
 
 @dataclass
+class LoaderBatch(Message):
+    """A DataLoader has served a batch, which a library or a thread may hold back for some steps."""
+
+    site: str  # where the script began the pass over it
+    loader: int = 0  # counted by their datasets, at that site
+    epoch: int = 1  # counted by the passes over that dataset, at that site
+    size: int = 0  # 1 where the dataset makes the batches itself
+
+
+@dataclass
+class LoaderUse(Message):
+    """What a pass over a loader has turned out to feed. One that is only looked through has no use."""
+
+    site: str
+    loader: int = 0
+    epoch: int = 1
+    training: bool = True  # else evaluation: a batch was followed only by calls of a model that give no gradient
+
+
+@dataclass
 class Tally(Message):
     """Any number of indices or digests, summed up in bounded memory."""
 
@@ -32,8 +52,6 @@ class Epoch(Message):
     site: str
     dataset: int = 0  # counted in the order of their first use
     number: int = 1
-    planned_epochs: int = 0
-    in_plain_loop: bool = False
     trained_to_end: bool = False
     streams: bool = False  # an IterableDataset has no indices
     complete: bool = False  # listed to its end
@@ -48,11 +66,10 @@ class Epoch(Message):
     order: Tally = field(default_factory=Tally)  # as the sampler gave them
     samples: Tally = field(default_factory=Tally)  # the same, through any Subset
     readable: bool = False  # a sample is the same each time it is read
+    unreadable: str = ""  # the exception of a dataset that could not be read outside its loader at all
     contents: Tally = field(default_factory=Tally)  # digests: a stream's first ones, or a random draw of a dataset's
     unread: str = ""  # the exception that ended the reading
-    fields: list[int] = field(
-        default_factory=list
-    )  # of a stream: a digest for each tensor of a batch that varies over the first batches
+    fields: list[int] = field(default_factory=list)  # of a stream: a digest of each tensor that varies at its start
     served: list[int] = field(default_factory=list)  # digests of those that were trained on
 
     @property

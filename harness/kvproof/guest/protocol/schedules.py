@@ -9,14 +9,17 @@ from kvproof.guest.protocol import Message
 
 @dataclass
 class Schedule(Message):
+    """One scheduler of the optimizer that is about to step."""
+
     steps: int
     site: str = ""
     follows_metric: bool = False
     metric: float | None = None
-    lengths: dict[str, int] = field(default_factory=dict)  # the numbers of steps that it was built with
 
 
 @dataclass
-class Outline(Message):
-    lengths: dict[str, int]
-    loop_turns: int
+class Forecast(Message):
+    """The learning rates of the steps after this one, from a copy of the schedulers that went on as they began."""
+
+    rates: list[float] = field(default_factory=list)  # each summed over the parameter groups
+    exhausted: bool = False  # the next call raised

@@ -31,6 +31,8 @@ class Plan(Message):
     baseline_micro_batches: int = 0  # in the first step of the script on one device
     perturb: bool = False  # move each weight by one rounding error
     detail: bool = False  # report the gradient around each backward pass
+    epoch_batches: int = 0  # if not 0, each training epoch ends after so many, to see how the script goes on
+    limit_s: float = 0.0  # of the CPU from the first step on, after which the run is "stopped"; 0 for none
     patient: bool = False  # the samples are read at length, since a quick look did not settle which rank has which
 
 

@@ -18,23 +18,25 @@ from kvproof.guest.protocol import epochs
 from kvproof.guest.protocol.script import Plan, Progress
 
 from .channel import Channel
+from .loader_pass import LoaderPass
 from .tally import Tally
 from .tensors import digest, leaves, seed
 
-_FEWEST_OF_ENDLESS = 2_000_000  # a sampler that gives more indices, and twice its dataset, is taken never to end
+_FEWEST_OF_ENDLESS = 200_000  # a sampler that gives more indices, and twice its dataset, is taken never to end
 _BATCHES_AT_ONCE = 256  # too few to start the garbage collector, which would walk the sampler's own long list
 _QUICK_SAMPLES = 20_000
-_QUICK_CPU_S = 5.0
-_STREAM_SHARE, _PATIENT_SHARE = 1 / 30, 1 / 5  # of the time allowed for a listing
+_QUICK_CPU_S = 1.5
+_LATER_EPOCH_CPU_S = 0.25
+_PATIENT_SHARE = 1 / 5  # of the time allowed for a listing
 _MOST_CHOSEN = 1 << 20
 _WALL_PER_CPU = 6  # a busy machine gets longer, so that it changes no verdict
 _PROBES = 16
 
 
-class _Clock:
-    """Bounds a listing, and tells kvproof that it goes on."""
+class Clock:
+    """Bounds some work. Given a channel, it tells kvproof that the work goes on."""
 
-    def __init__(self, cpu_s: float, channel: Channel) -> None:
+    def __init__(self, cpu_s: float, channel: Channel | None = None) -> None:
         self._channel, self._cpu_s = channel, cpu_s
         self._began, self._began_cpu = time.monotonic(), time.process_time()
         self._checked = self._began
@@ -44,14 +46,19 @@ class _Clock:
         now = time.monotonic()
         if now - self._checked > 0.25:
             self._checked = now
-            self._channel.send(Progress())
+            if self._channel:
+                self._channel.send(Progress())
             spent_s = max(time.process_time() - self._began_cpu, (now - self._began) / _WALL_PER_CPU)
             self.used = spent_s / self._cpu_s
         return self.used < 1
 
 
-def _reading_s(plan: Plan) -> float:
-    return max(_QUICK_CPU_S, plan.listing_s * (_PATIENT_SHARE if plan.patient else _STREAM_SHARE))
+def _reading_clock(plan: Plan, channel: Channel) -> Clock:
+    return Clock(max(_QUICK_CPU_S, plan.listing_s * _PATIENT_SHARE) if plan.patient else _QUICK_CPU_S, channel)
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def _samplers(loader: Any) -> list[Any]:
@@ -74,7 +81,7 @@ def _read(dataset: Any, index: Any) -> list[int]:
         return [digest(leaf) for leaf in leaves(sample)]
 
 
-def _length(sized: Any) -> int:
+def length_of(sized: Any) -> int:
     """Return 0 for what declares no length."""
     with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
         return len(sized)
@@ -85,14 +92,11 @@ def _identity(dataset: Any, keys: list[Any]) -> tuple[int, bool]:
     """Return a fingerprint, equal where ranks hold one dataset, and whether its samples can be read repeatably.
 
     The fingerprint is 0 if an index says nothing about its sample, as when every read is a fresh random draw. It is of
-    the length alone for a dataset that is read by other `keys` than the numbers below that, or only by a worker.
+    the length alone for a dataset that is read by other `keys` than the numbers below that.
     """
-    length = _length(dataset)
+    length = length_of(dataset)
     probes = keys or random.Random(0).sample(range(length), min(length, _PROBES))
-    try:
-        first, second = ([_read(dataset, index) for index in probes] for _ in range(2))
-    except Exception:
-        return digest([length]), False
+    first, second = ([_read(dataset, index) for index in probes] for _ in range(2))
     steady = [[one for one, other in zip(*reads) if one == other] for reads in zip(first, second)]
     if len(probes) > 1 and all(read == first[0] for read in first):
         return 0, False
@@ -104,15 +108,15 @@ class _Listing:
 
     def __init__(self, loader: Any, plan: Plan) -> None:
         dataset, self._subsets = loader.dataset, []
-        self.length = _length(dataset) or _length(loader.sampler)
+        self.length = length_of(dataset) or length_of(loader.sampler)
         while isinstance(dataset, Subset):
             self._subsets.append(dataset.indices)
             dataset = dataset.dataset
         self.dataset = dataset
-        self.order, self.samples = Tally(), Tally(_length(dataset))
+        self.order, self.samples = Tally(), Tally(length_of(dataset))
         self.first_pass = Tally().report()  # as many samples as give each to one rank
         self._share = math.ceil((self.length or _FEWEST_OF_ENDLESS) / plan.world)
-        self.numbered = bool(_length(dataset))
+        self.numbered = bool(length_of(dataset))
         self.chosen: list[Any] = []  # an even draw of the keys, to read
         self._most_chosen, self._thinning = _MOST_CHOSEN if plan.patient else _QUICK_SAMPLES, 1
         self._random = random.Random(plan.rank)
@@ -143,21 +147,21 @@ class _Listing:
             self.numbered = False
             return array.array("q", map(digest, keys))
 
-    def read(self, clock: _Clock) -> epochs.Tally:
+    def read(self, clock: Clock) -> epochs.Tally:
         contents = Tally()
         for key in itertools.takewhile(lambda _: clock.runs(), self._random.sample(self.chosen, len(self.chosen))):
             contents.add([digest(_read(self.dataset, key))])
         return contents.report()
 
 
-def _batches(epoch: Any) -> Iterator[Any]:
+def _batches(epoch: LoaderPass) -> Iterator[Any]:
     if epoch.batches and not epoch.indices:
         raise LookupError("the loader's batches did not come from its sampler")
     return itertools.chain(epoch.indices, () if epoch.ended else epoch.remaining)
 
 
-def _describe_indexed(epoch: Any, number: int, plan: Plan, channel: Channel) -> dict[str, Any]:
-    listing, clock, remaining = _Listing(epoch.loader, plan), _Clock(plan.listing_s, channel), _batches(epoch)
+def _list_indexed(epoch: LoaderPass, found: epochs.Epoch, plan: Plan, channel: Channel) -> None:
+    listing, clock, remaining = _Listing(epoch.loader, plan), Clock(plan.listing_s, channel), _batches(epoch)
     # Without a batch sampler, a sampler may still give lists, for a dataset that makes the batches itself.
     first = next(iter(epoch.indices), None)
     dimensions = getattr(first, "ndim", 0)
@@ -167,59 +171,51 @@ def _describe_indexed(epoch: Any, number: int, plan: Plan, channel: Channel) -> 
         some = list(itertools.islice(remaining, _BATCHES_AT_ONCE))
         listing.add(list(itertools.chain.from_iterable(some)) if batched else some)
         batches, complete = batches + len(some), len(some) < _BATCHES_AT_ONCE
-    found = {
-        "order": listing.order.report(),
-        "samples": listing.first_pass if listing.is_endless and not complete else listing.samples.report(),
-        "batches": batches,
-        "complete": complete,
-        "endless": listing.is_endless and not complete,
-        "declared_length": listing.length,
-    }
-    keys = [] if listing.numbered else listing.chosen[:_PROBES]
-    found["fingerprint"], found["readable"] = _identity(listing.dataset, keys)
-    if found["readable"] and complete and number == 1 and (plan.patient or listing.order.count <= _QUICK_SAMPLES):
+    found.batches, found.complete, found.endless = batches, complete, listing.is_endless and not complete
+    found.order, found.declared_length = listing.order.report(), listing.length
+    found.samples = listing.first_pass if found.endless else listing.samples.report()
+    try:
+        keys = [] if listing.numbered else listing.chosen[:_PROBES]
+        found.fingerprint, found.readable = _identity(listing.dataset, keys)
+    except Exception as error:  # as where only a worker opens its files
+        found.fingerprint, found.unreadable = digest([length_of(listing.dataset)]), _described(error)
+    if found.readable and complete and found.number == 1 and (plan.patient or found.order.count <= _QUICK_SAMPLES):
         try:
-            found["contents"] = listing.read(_Clock(_reading_s(plan) if plan.patient else _QUICK_CPU_S, channel))
+            found.contents = listing.read(_reading_clock(plan, channel))
         except Exception as error:  # it matters only where the indices do not tell the samples apart
-            found["unread"] = f"{type(error).__name__}: {error}"
-    return found
+            found.unread = _described(error)
 
 
-def _describe_stream(epoch: Any, number: int, plan: Plan, channel: Channel) -> dict[str, Any]:
-    clock, length = _Clock(_reading_s(plan) if number == 1 else _QUICK_CPU_S, channel), _length(epoch.loader.dataset)
-    while not epoch.ended and (number == 1 or epoch.contents.count < _QUICK_SAMPLES) and clock.runs():
+def _list_stream(epoch: LoaderPass, found: epochs.Epoch, plan: Plan, channel: Channel) -> None:
+    clock = _reading_clock(plan, channel) if found.number == 1 else Clock(_LATER_EPOCH_CPU_S, channel)
+    length = length_of(epoch.loader.dataset)
+    while not epoch.ended and clock.runs():
         epoch.draw()
         # Give up on a stream that is plainly too long. A rank may declare the whole length, and give only its share.
         if clock.used > 0.25 and epoch.contents.count / clock.used < length / plan.world / 2:
             break
-    return {
-        "contents": epoch.contents.report(),
-        # A constant field takes two values if the last batch is short.
-        "fields": [digest(field) for field in zip(*epoch.fields) if len(set(field)) > 2],
-        "batches": epoch.batches,
-        "complete": epoch.ended,
-        "declared_length": length,
-        "readable": True,
-    }
+    found.contents, found.batches, found.complete = epoch.contents.report(), epoch.batches, epoch.ended
+    # A constant field takes two values if the last batch is short.
+    found.fields = [digest(field) for field in zip(*epoch.fields) if len(set(field)) > 2]
+    found.declared_length, found.readable = length, True
 
 
-def describe(epoch: Any, number: int, plan: Plan, channel: Channel) -> dict[str, Any]:
+def describe(epoch: LoaderPass, dataset: int, number: int, plan: Plan, channel: Channel) -> epochs.Epoch:
     """`number` counts the epochs trained on this dataset, from 1."""
     samplers = _samplers(epoch.loader)
-    found = {
-        "site": epoch.site,
-        "number": number,
-        "streams": epoch.streams,
-        "planned_epochs": epoch.planned_epochs,
-        "in_plain_loop": epoch.in_plain_loop,
-        "trained_to_end": epoch.ended,
-        "largest_batch": epoch.largest_batch,
-        "shuffles": any(map(_shuffles, samplers)),
-        "has_set_epoch": any(hasattr(sampler, "set_epoch") for sampler in samplers),
-        "served": list(epoch.digests),
-    }
+    found = epochs.Epoch(
+        site=epoch.site,
+        dataset=dataset,
+        number=number,
+        streams=epoch.streams,
+        trained_to_end=epoch.ended,
+        largest_batch=epoch.largest_batch,
+        shuffles=any(map(_shuffles, samplers)),
+        has_set_epoch=any(hasattr(sampler, "set_epoch") for sampler in samplers),
+        served=list(epoch.digests),
+    )
     try:
-        found.update((_describe_stream if epoch.streams else _describe_indexed)(epoch, number, plan, channel))
+        (_list_stream if epoch.streams else _list_indexed)(epoch, found, plan, channel)
     except Exception as error:  # the script's sampler or stream, at a point that training has not reached
-        found["problem"] = f"{type(error).__name__}: {error}"
+        found.problem = _described(error)
     return found

@@ -3,99 +3,36 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import multiprocessing
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
-from kvproof.guest.protocol import epochs
-from kvproof.guest.protocol.script import Occurrence
+from kvproof.guest.protocol.epochs import LoaderBatch, LoaderUse
+from kvproof.guest.protocol.script import Ending, Occurrence
 
-from . import epoch_listing, outline, source_lines
+from . import epoch_listing, source_lines
 from .batches import collated_again
+from .changes import note_change
+from .loader_pass import LoaderPass, Parcel, current
 from .observer import Observer
 from .patching import wrap
-from .tally import Tally
-from .tensors import digest, pickled, random_state_kept, tensors_in, unwatched
+from .tensors import digest, pickled, random_state_kept, unwatched
 
 _AUDITED_EPOCHS = 4  # of one loop, among those that were not trained to their end
 _MOST_STEPS_AFTER_CUT = 4  # a library may have fetched some batches ahead
-_MOST_DIGESTS = 50_000
-_BATCHES_BY_FIELD = 16
-_current = threading.local()
-
-
-class _Parcel:
-    """A batch with its samples. Workers run ahead of the step, so the two must travel together."""
-
-    def __init__(self, batch: Any, samples: bytes | None, digests: list[int]) -> None:
-        self.batch, self.samples, self.digests = batch, samples, digests
-
-    def pin_memory(self) -> _Parcel:
-        return _Parcel(torch.utils.data._utils.pin_memory.pin_memory(self.batch), self.samples, self.digests)
-
-
-class Epoch:
-    """One pass over a loader."""
-
-    def __init__(self, loader: Any, start: Callable[[], Any], source: tuple[Any, ...], site: str) -> None:
-        self.loader, self._start, self.source, self.site = loader, start, source, site
-        self.planned_epochs, self.in_plain_loop = outline.loop_turns(), outline.in_plain_loop()
-        self.iterator: Any = None
-        self.remaining: Any = None  # the sampler's iterator; persistent workers share `iterator` between epochs
-        self.indices: list[Any] = []  # each batch's, as the sampler gave them
-        self.digests: list[int] = []  # of the first samples
-        self.streams = isinstance(loader.dataset, IterableDataset)
-        self.contents = Tally()  # of a stream
-        self.fields: list[list[int]] = []  # a digest of each tensor in a stream's first batches
-        self.batches = self.largest_batch = 0
-        self.ended = self.cut = self.evaluates = self.trains = False
-        self.calls = (0, 0)  # the observer's counts of evaluations and trainings at the last batch
-        self.held: Callable[[], Any] = lambda: None  # the script's iterator, while it has one
-
-    def open(self) -> None:
-        if self.iterator is None:
-            with self.running():
-                self.iterator = self._start()
-            self.remaining = getattr(self.iterator, "_sampler_iter", None)
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Mark the sampler's indices and the fetched batches as this epoch's. Workers forked inside keep the mark."""
-        outer, _current.epoch = getattr(_current, "epoch", None), self
-        try:
-            yield
-        finally:
-            _current.epoch = outer
-
-    def draw(self) -> _Parcel | None:
-        """Return the loader's own next batch, or None at its end."""
-        self.open()
-        with self.running():
-            parcel = next(self.iterator, None)
-        if parcel is None:
-            self.ended = True
-            return None
-        parcel = parcel if isinstance(parcel, _Parcel) else _Parcel(parcel, None, [])
-        self.batches += 1
-        self.largest_batch = max(self.largest_batch, len(parcel.digests))
-        self.digests += parcel.digests[: _MOST_DIGESTS - len(self.digests)]
-        if self.streams:
-            self.contents.add(parcel.digests)
-        if self.batches <= _BATCHES_BY_FIELD and self.streams:
-            with unwatched():
-                self.fields.append(list(map(digest, tensors_in(parcel.batch))))
-        return parcel
+_EVALUATION_BATCHES = 16  # of an evaluation that follows an early end
+_POLL_S = 0.25
 
 
 class _Iterator:
-    def __init__(self, loaders: Loaders, epoch: Epoch) -> None:
+    def __init__(self, loaders: Loaders, epoch: LoaderPass) -> None:
         self._loaders, self._epoch = loaders, epoch
         epoch.held = weakref.ref(self)
 
@@ -113,7 +50,7 @@ class _Iterator:
         return getattr(self._epoch.iterator, name)
 
     def __del__(self) -> None:
-        if not self._epoch.trains:
+        if self._epoch.cut or not self._epoch.trains:
             self._epoch.iterator = self._epoch.remaining = None  # its workers end with it
 
 
@@ -123,10 +60,12 @@ class Loaders:
         self._tape: Any = observer.tape
         self._datasets: dict[str, list[Any]] = collections.defaultdict(list)
         self._passes: collections.Counter[Any] = collections.Counter()
-        self._fetched: list[Epoch] = []  # since the last backward pass
-        self._trained: list[Epoch] = []
+        self._fetched: list[LoaderPass] = []  # since the last backward pass
+        self._trained: list[LoaderPass] = []
         self._lengths: dict[Any, int] = {}
         self._hurrying = False
+        if observer.plan.limit_s:
+            observer.before_update.append(self._start_clock)
         wrap(DataLoader, "__iter__", self._iterate)
         wrap(DataLoader, "__len__", self._length)
         checks = ("data.coverage", "data.order")
@@ -136,16 +75,16 @@ class Loaders:
 
     def _fetch(self, original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
         collate = fetcher.collate_fn
-        if getattr(_current, "epoch", None) is None:  # a loader with an iterator of its own making
+        if getattr(current, "epoch", None) is None:  # a loader with an iterator of its own making
             return original(fetcher, indices)
 
-        def collate_into_parcel(samples: Any) -> _Parcel:
+        def collate_into_parcel(samples: Any) -> Parcel:
             listed = fetcher.auto_collation and isinstance(samples, list)
             keep = self._tape.recording and listed and collate is not default_collate
             with unwatched():
                 kept = pickled(samples) if keep else None
                 digests = list(map(digest, samples if listed else [samples]))
-            return _Parcel(collate(samples), kept, digests)
+            return Parcel(collate(samples), kept, digests)
 
         fetcher.collate_fn = collate_into_parcel
         try:
@@ -155,8 +94,8 @@ class Loaders:
 
     def _next_index(self, original: Callable[..., Any], iterator: Any) -> Any:
         indices = original(iterator)
-        if getattr(_current, "epoch", None) is not None:
-            _current.epoch.indices.append(indices)
+        if getattr(current, "epoch", None) is not None:
+            current.epoch.indices.append(indices)
         return indices
 
     def _iterate(self, original: Callable[..., Any], loader: Any) -> Any:
@@ -168,7 +107,7 @@ class Loaders:
         self._passes[stream] += 1
         if loader.num_workers:  # only a forked worker inherits the recorder
             loader.multiprocessing_context = multiprocessing.get_context("fork")
-        epoch = Epoch(loader, lambda: original(loader), (*stream, self._passes[stream]), site)
+        epoch = LoaderPass(loader, lambda: original(loader), (*stream, self._passes[stream]))
         if not self._tape.replaying:
             with self._tape.paused():
                 epoch.open()
@@ -187,32 +126,66 @@ class Loaders:
             self._lengths[id(loader)] = recorded * self._tape.dealt
         return self._lengths.get(id(loader), length)
 
-    def _note_evaluation(self, epoch: Epoch) -> None:
+    def _note_evaluation(self, epoch: LoaderPass) -> None:
         """A batch that was followed by evaluation alone shows that the epoch is not for training."""
         calls = (self._observer.evaluations, self._observer.trainings)
-        if epoch in self._fetched and not epoch.trains and calls[0] > epoch.calls[0] and calls[1] == epoch.calls[1]:
+        undecided = epoch in self._fetched and not (epoch.trains or epoch.evaluates or epoch.threaded)
+        if undecided and calls[0] > epoch.calls[0] and calls[1] == epoch.calls[1]:
             epoch.evaluates = True
+            self._observer.channel.send(LoaderUse(*epoch.source, training=False))
             if self._tape.recording:
                 self._tape.forget_batches(epoch.source)
+            if self._hurrying or self._observer.plan.epoch_batches:
+                # Ranks whose shards differ by a few batches must still differ, since that may hang them.
+                epoch.most_batches = _EVALUATION_BATCHES + self._declared_batches(epoch) % _EVALUATION_BATCHES
         epoch.calls = calls
 
-    def next_batch(self, epoch: Epoch) -> Any:
+    def _declared_batches(self, epoch: LoaderPass) -> int:
+        with self._tape.paused():
+            return epoch_listing.length_of(epoch.loader)
+
+    def declared_batches(self) -> int:
+        """Return the length of the longest training loader, or 0 if none declares one."""
+        return max(map(self._declared_batches, self._trained), default=0)
+
+    def _ends_early(self, epoch: LoaderPass) -> bool:
+        if 0 < epoch.most_batches <= epoch.batches != self._declared_batches(epoch) and not epoch.cut:
+            epoch.cut = True
+            what = f"an evaluation at {epoch.site}" if epoch.evaluates else "each epoch"
+            note_change(f"{what} was ended early", may_crash=True)
+        return epoch.cut
+
+    def _start_clock(self, _: Any) -> None:
+        if self._tape.window == 0:
+            threading.Thread(target=self._stop_in_time, daemon=True).start()
+
+    def _stop_in_time(self) -> None:
+        """Only the report ends here. The script goes on, so that no other rank is left waiting."""
+        clock = epoch_listing.Clock(self._observer.plan.limit_s)
+        while clock.runs():
+            time.sleep(_POLL_S)
+        self._observer.channel.send(Ending("stopped"))
+
+    def next_batch(self, epoch: LoaderPass) -> Any:
+        epoch.threaded |= threading.current_thread() is not threading.main_thread()
         self._note_evaluation(epoch)
         self._fetched = [*(other for other in self._fetched if other is not epoch), epoch]
-        if epoch.cut:
+        if self._ends_early(epoch):
             raise StopIteration
         with self._tape.paused():
             recorded = self._tape.get_batches(epoch.source) if self._tape.replaying else None
             if recorded is None:
                 parcel = epoch.draw()
             else:
-                parcel = _Parcel(collated_again(epoch.loader, recorded), None, []) if recorded else None
+                parcel = Parcel(collated_again(epoch.loader, recorded), None, []) if recorded else None
             if self._tape.recording and not epoch.evaluates:
                 batch = parcel and pickled(parcel.batch)
                 if parcel is None or batch:
                     self._tape.put_batch(epoch.source, parcel and (batch, parcel.samples))
         if parcel is None:
             raise StopIteration
+        if recorded is None:
+            self._observer.channel.send(LoaderBatch(*epoch.source, size=len(parcel.digests)))
         if not epoch.evaluates:
             self._tape.align_randomness(epoch.site)
         return parcel.batch
@@ -223,6 +196,8 @@ class Loaders:
         for epoch in [epoch for epoch in fetched if epoch.held() is not None and not epoch.ended] or fetched[-1:]:
             if not epoch.trains and epoch.batches:
                 epoch.trains = True
+                epoch.most_batches = 0 if epoch.threaded else self._observer.plan.epoch_batches
+                self._observer.channel.send(LoaderUse(*epoch.source))
                 self._trained.append(epoch)
         self._fetched = []
 
@@ -231,7 +206,9 @@ class Loaders:
         epochs = self._trained
         if self._hurrying:
             return epochs[-1].cut and self._tape.window < self._observer.plan.steps + _MOST_STEPS_AFTER_CUT
-        if not epochs or len({epoch.site for epoch in epochs}) < len(epochs):
+        if not epochs or len({epoch.site for epoch in epochs}) < len(epochs) or self._observer.plan.limit_s:
+            return False
+        if any(epoch.threaded for epoch in epochs):  # each rank's thread is ahead by another number of batches
             return False
         self._hurrying = True
         self.list_epochs()
@@ -256,5 +233,6 @@ class Loaders:
                 # The ranks' epochs are all compared with one device's first.
                 is_compared = plan.role == "rank" or numbers[dataset] == 1
                 if (epoch.ended or at_site[epoch.site] <= _AUDITED_EPOCHS) and is_compared and not epoch.cut:
-                    found = epoch_listing.describe(epoch, numbers[dataset], plan, channel)
-                    channel.send(epochs.Epoch(dataset=list(numbers).index(dataset), **found))
+                    with epoch.lock:
+                        key = list(numbers).index(dataset), numbers[dataset]
+                        channel.send(epoch_listing.describe(epoch, *key, plan, channel))

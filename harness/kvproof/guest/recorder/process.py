@@ -140,7 +140,7 @@ def run(request: Plan, census: Census) -> None:
     changes.report_to(observer.channel.send)
     loaders = Loaders(observer)
     Steps(observer, loaders)
-    Schedules(observer)
+    Schedules(observer, loaders)
     Groups(observer)
     launchers, children = Launchers(observer), Children(observer)
     finish = functools.partial(_finish, observer, loaders, children)

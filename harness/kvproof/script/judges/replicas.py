@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvproof.guest.protocol.events import Sketches
+from kvproof.guest.protocol.schedules import Schedule
 from kvproof.model.passing import Pass
 from kvproof.script.judges.finding import Finding, Outcome, place, skipped, some, unjudged
 from kvproof.script.trial import Trial
@@ -26,7 +27,7 @@ class Split:
 
     @property
     def seen(self) -> str:
-        return f"rank {self.rank} is {self.size:.2g} (relative) from rank 0; apart: {some(self.names)}"
+        return f"rank {self.rank} is {self.size:.2g} (relative) from rank 0; they differ in {some(self.names)}"
 
 
 def split(index: int, tensors: list[Sketches]) -> Split | None:
@@ -91,9 +92,9 @@ def _rates(trial: Trial) -> Iterator[tuple[int, Finding]]:
     uneven = trial.first_uneven_step
     for index in range(trial.together if uneven is None else uneven):
         steps = trial.at(index)
-        site = next((schedule.site for schedule in steps[0].schedules), "")
+        site = next((schedule.site for schedule in steps[0].of(Schedule)), "")
         where = place(_step(trial, index), site)
-        by_metric = any(schedule.follows_metric for schedule in steps[0].schedules)
+        by_metric = any(schedule.follows_metric for schedule in steps[0].of(Schedule))
         pattern = "the schedule is stepped or set differently on some ranks"
         if by_metric:
             pattern = "the schedule follows a metric that is not reduced across the ranks"
@@ -103,11 +104,11 @@ def _rates(trial: Trial) -> Iterator[tuple[int, Finding]]:
                 for rank, step in enumerate(steps)
             )
             message = "the ranks use different learning rates"
-            yield index, Finding("fail", "learning-rate-drift", message, where, seen, "one rate", pattern)
+            yield index, Finding("fail", "learning-rate-drift", message, where, seen, "one learning rate", pattern)
             return
-        metrics = [[schedule.metric for schedule in step.schedules] for step in steps]
+        metrics = [[schedule.metric for schedule in step.of(Schedule)] for step in steps]
         if by_metric and any(own != metrics[0] for own in metrics):
-            message = "each rank gives the scheduler another metric, so their learning rates can part at any plateau"
+            message = "each rank gives the scheduler another metric, so their learning rates can diverge at any plateau"
             yield index, Finding("warn", "learning-rate-drift", message, where, pattern=pattern)
 
 
@@ -123,16 +124,16 @@ def judge_drift(trial: Trial) -> Iterator[Outcome]:
         yield unjudged("drift", f"the replicas start apart in {apart.names[0]}")
         return
     gradient = first_split(trial, "gradient")
-    for parted, cause, what in ((weights, "weights-drift", "weights"), (state, "state-drift", "optimizer states")):
-        if parted:
+    for diverged, cause, what in ((weights, "weights-drift", "weights"), (state, "state-drift", "optimizer states")):
+        if diverged:
             pattern = "something updates, loads or resets them on some ranks only"
-            if gradient and gradient.index < parted.index:
+            if gradient and gradient.index < diverged.index:
                 cause = why_gradients_part(trial, gradient.index)
                 pattern = f"the ranks applied different gradients at step {gradient.index + 1}"
-            where = place(f"before {_step(trial, parted.index)}", parted.names[0])
-            finding = Finding("fail", cause, f"the replicas' {what} drift apart", where, parted.seen, "", pattern)
-            found.append((parted.index, finding))
-    # Weights that part before a step were parted by the one before it, and its learning rate comes earlier still.
+            where = place(f"before {_step(trial, diverged.index)}", diverged.names[0])
+            finding = Finding("fail", cause, f"the replicas' {what} drift apart", where, diverged.seen, "", pattern)
+            found.append((diverged.index, finding))
+    # Weights that differ before a step diverged in the one before it, whose learning rate comes earlier still.
     failures = sorted((each for each in found if each[1].verdict == "fail"), key=lambda each: each[0])
     yield from (replace(finding, follows=True) for _, finding in failures)
     yield from (replace(finding, follows=True) for _, finding in found if finding.verdict != "fail")

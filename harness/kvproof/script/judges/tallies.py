@@ -49,18 +49,18 @@ def _equal_pairs(counts: Counter[int]) -> int:
     return int((times * (times - 1) // 2).sum())
 
 
-def shared_pairs(ranks: Sequence[Tally], alone: Tally) -> tuple[int, float]:
+def shared_pairs(ranks: Sequence[Tally], baseline: Tally) -> tuple[int, float]:
     """For partial readings: count the pairs of equal samples on two ranks, and how many the data itself may explain.
 
     Equal samples within one device's reading show how common they are in the data.
     """
-    level = coarsest(*ranks, alone)
+    level = coarsest(*ranks, baseline)
     everyone: Counter[int] = Counter()
     within = 0
     for tally in ranks:
         everyone.update(own := kept(tally, level))
         within += _equal_pairs(own)
     chances = sum(one.count * other.count for one, other in combinations(ranks, 2))
-    chances_alone = max(1, alone.count * (alone.count - 1) // 2)
-    natural = (_equal_pairs(kept(alone, level)) + _UNSEEN_PAIRS) * chances / chances_alone
+    baseline_chances = max(1, baseline.count * (baseline.count - 1) // 2)
+    natural = (_equal_pairs(kept(baseline, level)) + _UNSEEN_PAIRS) * chances / baseline_chances
     return _equal_pairs(everyone) - within, _MARGIN * natural
