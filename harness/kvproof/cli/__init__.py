@@ -67,19 +67,21 @@ def _call(words: Sequence[str]) -> int:
         prog="kvproof", description="Checks that training on N devices does what training on one device does."
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if words[:1] == [name]:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
     try:
-        arguments, unknown = parser.parse_known_args(
-            words[:-1] if words[-1:] == ["--"] and words.count("--") == 1 else words
-        )
+        dashes = words.index("--") if "--" in words else len(words)
+        behind = list(words[dashes + 1 :])
+        arguments, unknown = parser.parse_known_args(words if behind and words[0] != "script" else words[:dashes])
+        if arguments.subcommand == "script":  # argparse would take the first of them for FILE, which may be left out
+            arguments.passed_on = [*arguments.passed_on, *behind]
         if unknown:
-            advice = ". The script's own arguments go after --" if arguments.command == "script" else ""
-            commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
+            advice = ". The script's own arguments go after --" if arguments.subcommand == "script" else ""
+            commands.choices[arguments.subcommand].error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
     except SystemExit as stop:
         return int(stop.code or 0)
     return int(module.main(arguments))

@@ -1,6 +1,7 @@
 """`kvproof script`: check a PyTorch training script, unmodified."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -12,9 +13,9 @@ _configured = read_script_table  # tests/release calls it by this name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "kvproof script (FILE | -m MODULE) [options] [-- the script's arguments]"
+    parser.usage = "kvproof script (FILE | -m MODULE | --command LINE) [options] [-- the script's arguments]"
     add = parser.add_argument
-    add("script", metavar="FILE", help="the file that torchrun would start")
+    add("script", metavar="FILE", default="", help="the file that torchrun would start").required = False
     add("-m", dest="module", action="store_true", help="FILE is a module's name, as for `python -m`")
     add_script_flags(add)
     add_config_flag(add)
@@ -29,16 +30,24 @@ def main(arguments: argparse.Namespace) -> int:
     from kvproof.model.record import exit_status
     from kvproof.report import publish, retract, terminal
     from kvproof.script.interpreter import Interpreter
+    from kvproof.script.progress import Progress
     from kvproof.script.run import run_checks
     from kvproof.script.terminal import describe
 
-    options = _configured(arguments.config) | read_script_flags(vars(arguments))
+    options = _configured(arguments.config)
+    if not (arguments.script or arguments.command or "command" in options) and arguments.passed_on:
+        arguments.script = arguments.passed_on.pop(0)
+    if os.path.basename(arguments.script) not in options.get("command", ""):  # it starts some other script
+        options.pop("command", None)
+    options |= read_script_flags(vars(arguments))
     asked = Request(script=arguments.script, module=arguments.module, arguments=arguments.passed_on, **options)
     out = Path(arguments.out or DEFAULT_OUT)
     archive = Path(arguments.archive) if arguments.archive else None
     retract(out, archive=archive)
-    with Interpreter(asked) as interpreter:
-        record = run_checks(asked, interpreter, announce=lambda doing: print(f"kvproof: {doing}", file=sys.stderr))
+    with Progress(sys.stderr) as progress:
+        progress.show("the script's interpreter", "importing its libraries")
+        with Interpreter(asked) as interpreter:
+            record = run_checks(asked, interpreter, progress)
     triage = publish(record, out, archive=archive)
     console = Console(file=sys.stdout, soft_wrap=True, highlight=False, markup=False, emoji=False)
     console.print(*describe(record), sep="\n")

@@ -48,6 +48,7 @@ def _intended(value: object, place: str) -> dict[str, str]:
 
 class ScriptOptions(Struct, kw_only=True):
     python: Annotated[str, Option(values.text, "EXE", "the script's interpreter (default: kvproof's)")] = sys.executable
+    command: Annotated[str, Option(values.text, "LINE", "a launcher's line, with {devices} for the count")] = ""
     devices: Annotated[Sequence[int], Option(_devices, "2,4", "device counts to compare with 1 (default: 2)")] = (2,)
     steps: Annotated[int, Option(_steps, "N", "optimizer steps to check (default: {default})")] = 20
     seed: Annotated[int, Option(_seed, "N", "the seed of what the script leaves unseeded (default: {default})")] = 0

@@ -1,7 +1,6 @@
 """Owns a target's processes: its fork server, and through that or a launcher, the members of its worlds."""
 
 import contextlib
-import json
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,27 +9,22 @@ from typing import Self
 
 import msgspec
 
-from kvproof import guest
 from kvproof.execution.environments import isolated_variables
+from kvproof.execution.fork_client import POLL_S, ForkClient, guest_command
 from kvproof.execution.jobs import outside_any_job
 from kvproof.execution.message_router import Delivery, MessageRouter
 from kvproof.execution.processes import Process, describe_exit, tail
 from kvproof.execution.removal import remove_tree
 from kvproof.execution.scratch import scratch_folder
-from kvproof.guest.channel import Channel
-from kvproof.guest.protocol import Message, lower
 from kvproof.guest.protocol.control import (
     FORK_SERVER,
     Broken,
     Describe,
-    EndWorld,
     Exited,
     GuestSpec,
     LauncherExited,
     RankSpec,
-    Ready,
     StartWorld,
-    WorldEnded,
     WorldSpec,
 )
 from kvproof.guest.protocol.description import Described
@@ -38,8 +32,6 @@ from kvproof.model.cell import Target
 from kvproof.model.errors import CannotTell
 from kvproof.model.offer import Description, read_description
 
-_BOOTSTRAP = Path(guest.__file__).with_name("bootstrap.py")
-_POLL_S = 0.25
 # Many small processes share the cores, and a thread pool does not survive a fork.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
@@ -57,7 +49,15 @@ class TargetProcess:
         inherited = outside_any_job(isolated_variables(), for_launcher=bool(target.launcher))
         self._variables = inherited | _ONE_THREAD | temporary | target.variables | visible
         self._spec = GuestSpec(self._router.contact, target.driver, target.fault, launched=bool(target.launcher))
-        self._server: tuple[Process, Channel] | None = None
+        self._server = ForkClient(
+            self._router,
+            guest_command(target.python, self._spec),
+            variables=self._variables,
+            log=self._log(FORK_SERVER),
+            deadline_s=target.start_deadline_s,
+            loads="its driver",
+            broken=self._broken,
+        )
         self._launchers: dict[int, Process] = {}
 
     def __enter__(self) -> Self:
@@ -69,7 +69,7 @@ class TargetProcess:
     def close(self) -> None:
         for process in self._launchers.values():
             process.end()
-        self._end_server()
+        self._server.close()
         self._router.close()
         self._cleanup.close()
 
@@ -77,7 +77,7 @@ class TargetProcess:
         """Ask the target what it offers. Raises `CannotTell` if its interpreter or driver is broken."""
         number = self._router.open_inbox()
         try:
-            self._ask_server(Describe(number, str(self._log(number))))
+            self._server.ask(Describe(number, str(self._log(number))))
             while delivery := self.next_message(number, self.target.start_deadline_s):
                 match delivery.message:
                     case Described() as described:
@@ -100,38 +100,30 @@ class TargetProcess:
         world = replace(world, folder=str(folder))
         if self.target.launcher:
             launcher = [word.replace("{ranks}", str(world.ranks)) for word in self.target.launcher]
-            command = [*launcher, *self._guest_command(RankSpec(self._spec, number, world))]
+            command = [*launcher, *guest_command(self.target.python, RankSpec(self._spec, number, world))]
             self._launchers[number] = Process(command, log=self._log(number), env=self._variables, cwd=folder)
         else:
-            self._ask_server(StartWorld(number, str(self._log(number)), world))
+            self._server.ask(StartWorld(number, str(self._log(number)), world))
         return number
 
     def end_world(self, number: int) -> None:
         """Kill a world's processes, and wait until they are gone."""
         if launcher := self._launchers.pop(number, None):
             launcher.end()
-        elif self._server:
-            with contextlib.suppress(CannotTell):
-                self._ask_server(EndWorld(number))
-                while delivery := self.next_message(number, self.target.start_deadline_s):
-                    if isinstance(delivery.message, WorldEnded):
-                        break
-                else:
-                    self._end_server()
+        else:
+            self._server.end_world(number)
         self._router.close_inbox(number)
         remove_tree(self.folder / f"world-{number}")
         self._log(number).unlink(missing_ok=True)
 
     def next_message(self, number: int, timeout_s: float) -> Delivery | None:
         """Return a world's next message, or None if there is none in time."""
+        if number not in self._launchers:
+            return self._server.next_message(number, timeout_s)
         deadline = time.monotonic() + timeout_s
-        while (delivery := self._router.take(number, min(_POLL_S, max(0, deadline - time.monotonic())))) is None:
-            if number in self._launchers:
-                if (status := self._launchers[number].wait()) is not None:
-                    return Delivery(LauncherExited(status))
-            elif self._server is None or self._server[0].wait() is not None:
-                self._end_server()
-                raise self._broken(f"its interpreter ended unexpectedly:\n{self.output(FORK_SERVER)}")
+        while (delivery := self._router.take(number, min(POLL_S, max(0, deadline - time.monotonic())))) is None:
+            if (status := self._launchers[number].wait()) is not None:
+                return Delivery(LauncherExited(status))
             if time.monotonic() >= deadline:
                 break
         return delivery
@@ -145,38 +137,3 @@ class TargetProcess:
 
     def _broken(self, why: str) -> CannotTell:
         return CannotTell(f"target {self.target.name!r} ({self.target.python}): {why}".strip())
-
-    def _guest_command(self, spec: GuestSpec | RankSpec) -> list[str]:
-        return [self.target.python, str(_BOOTSTRAP), json.dumps(spec, default=lower)]
-
-    def _ask_server(self, request: Message) -> None:
-        self._server = self._server or self._start_server()
-        try:
-            self._server[1].send(request)
-        except OSError as error:
-            self._end_server()
-            raise self._broken(f"its interpreter ended unexpectedly:\n{self.output(FORK_SERVER)}") from error
-
-    def _start_server(self) -> tuple[Process, Channel]:
-        while self._router.take(FORK_SERVER, 0) is not None:  # from an earlier one
-            pass
-        process = Process(self._guest_command(self._spec), log=self._log(FORK_SERVER), env=self._variables)
-        deadline = time.monotonic() + self.target.start_deadline_s
-        why = f"its driver did not load in {self.target.start_deadline_s:g} s"
-        while time.monotonic() < deadline:
-            status = process.wait()
-            match self._router.take(FORK_SERVER, _POLL_S):
-                case Delivery(Ready(), channel=Channel() as channel):
-                    return process, channel
-                case Delivery(Broken(reason=why)):
-                    break
-                case None if status is not None:
-                    why = f"its interpreter {describe_exit(status)}:\n{self.output(FORK_SERVER)}"
-                    break
-        process.end()
-        raise self._broken(why)
-
-    def _end_server(self) -> None:
-        if self._server:
-            self._server[0].end()
-            self._server = None

@@ -1,4 +1,4 @@
-"""Starts a guest: `python bootstrap.py SPEC`, where SPEC is a `GuestSpec` or a `RankSpec` in JSON.
+"""Starts a guest: `python bootstrap.py SPEC`, where SPEC is a `GuestSpec`, a `RankSpec` or a `ServerSpec` in JSON.
 
 It loads this folder as `kvproof.guest`, by path, so kvproof need not be installed, and none of the packages beside
 kvproof reach the target.
@@ -17,14 +17,20 @@ def main() -> None:
     package.__path__ = [os.path.dirname(folder)]
     sys.modules["kvproof"] = package
 
-    from kvproof.guest import fork_server, member
-    from kvproof.guest.protocol import control, lift
+    from kvproof.guest.protocol import control, lift, script
 
     spec = json.loads(sys.argv.pop(1), object_hook=lift)
+    if isinstance(spec, script.ServerSpec):  # its interpreter may lack numpy, which the others import
+        from kvproof.guest.recorder import server
+
+        server.serve(spec)
+        return
+    from kvproof.guest import member, target_server
+
     if isinstance(spec, control.RankSpec):
         member.launched(spec)
     else:
-        fork_server.serve(spec)
+        target_server.serve(spec)
 
 
 if __name__ == "__main__":

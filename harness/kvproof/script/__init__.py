@@ -4,12 +4,27 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TypedDict, Unpack
 
 from kvproof.config.script import DEFAULTS, read_script_keywords
 from kvproof.model.record import RunRecord, exit_status
 from kvproof.script.request import Request
 
-__all__ = ["assert_passes", "check"]
+__all__ = ["assert_passes", "check", "check_command"]
+
+
+class _Options(TypedDict, total=False):
+    arguments: Sequence[object]
+    python: str | os.PathLike[str] | None
+    devices: int | Sequence[int]
+    steps: int
+    seed: int
+    cpu: bool
+    allow_writes: bool
+    allow_unprotected: bool
+    deadline_s: float
+    intended: Mapping[str, str] | None
+    out: str | os.PathLike[str] | None
 
 
 def check(
@@ -33,23 +48,47 @@ def check(
     Raises `UsageError` for a wrong argument or a machine that cannot hold writes back, and `CannotTell` if the
     interpreter has no working torch.
     """
+    return _check(
+        os.fspath(script),
+        module=module,
+        arguments=arguments,
+        python=python,
+        devices=devices,
+        steps=steps,
+        seed=seed,
+        cpu=cpu,
+        allow_writes=allow_writes,
+        allow_unprotected=allow_unprotected,
+        deadline_s=deadline_s,
+        intended=intended,
+        out=out,
+    )
+
+
+def check_command(command: str, **options: Unpack[_Options]) -> RunRecord:
+    """Do what `kvproof script --command` does. It takes the keywords of `check`, apart from `module`."""
+    if unknown := options.keys() - _Options.__annotations__.keys():
+        raise TypeError(f"check_command() has no keyword {min(unknown)!r}")
+    return _check("", command=command, **options)
+
+
+def _check(script: str, *, module: bool = False, command: str | None = None, **given: Unpack[_Options]) -> RunRecord:
     from kvproof.report import publish, retract
     from kvproof.script.interpreter import Interpreter
     from kvproof.script.run import run_checks
 
+    python, devices = given.get("python"), given.get("devices", DEFAULTS.devices)
     options = read_script_keywords(
+        command=command,
         python=None if python is None else os.fspath(python),
         devices=devices if isinstance(devices, int | str) else list(devices),
-        steps=steps,
-        seed=seed,
-        cpu=bool(cpu),
-        allow_writes=bool(allow_writes),
-        allow_unprotected=bool(allow_unprotected),
-        deadline_s=deadline_s,
-        intended={cause: str(reason).strip() or "intended" for cause, reason in (intended or {}).items()},
+        intended={cause: str(why).strip() or "intended" for cause, why in (given.get("intended") or {}).items()},
+        **{key: given.get(key) for key in ("steps", "seed", "deadline_s")},
+        **{key: bool(given.get(key)) for key in ("cpu", "allow_writes", "allow_unprotected")},
     )
+    arguments, out = given.get("arguments", ()), given.get("out")
     words = shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments))
-    request = Request(script=os.fspath(script), module=module, arguments=words, **options)
+    request = Request(script=script, module=module, arguments=words, **options)
     if out is not None:
         retract(Path(out))
     with Interpreter(request) as interpreter:

@@ -1,42 +1,34 @@
 """The script's own interpreter, in which torch is imported once and each process is forked."""
 
-import json
 import os
-import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-import msgspec
-
+from kvproof.execution.fork_client import ForkClient, guest_command
 from kvproof.execution.jobs import outside_any_job
-from kvproof.execution.processes import Process, describe_exit, tail
+from kvproof.execution.message_router import Delivery, MessageRouter
 from kvproof.execution.scratch import scratch_folder
-from kvproof.guest.protocol import lower
-from kvproof.guest.protocol.script import Plan
+from kvproof.guest.protocol.control import Broken
+from kvproof.guest.protocol.script import TRACKERS_OFF, Plan, ServerReady, ServerSpec, StartRun
 from kvproof.model.errors import CannotTell, UsageError
-from kvproof.model.storage import write_atomically
 from kvproof.script.protection import Protection
 from kvproof.script.request import Request
 
-_SERVER = Path(__file__).parents[1] / "guest" / "recorder" / "server.py"
-_POLL_S = 0.02
 _START_DEADLINE_S = 600.0
-_TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "COMET_AUTO_LOG_DISABLE": "1",
-    "COMET_START_ONLINE": "0",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-    "SWANLAB_MODE": "disabled",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
+_MOST_MESSAGES_AT_ONCE = 1000
+_ROUNDS_TO_ADMIT = 3  # a new connection is accepted, then shows its token, then is read
 
 
 def _places(request: Request) -> list[str]:
     """Return the paths that the script is likely to write to or near."""
-    named = [os.path.expanduser(word.rpartition("=")[2]) for word in request.arguments]
+    words = list(request.arguments)
+    with suppress(ValueError):  # the shell has the last word on its own syntax
+        words += shlex.split(request.command)
+    named = [os.path.expanduser(word.rpartition("=")[2]) for word in words]
     paths = [word for word in named if os.sep in word or os.path.exists(word)]
     return [os.getcwd(), os.path.expanduser("~"), *paths]
 
@@ -47,34 +39,56 @@ def _wanted_protection(request: Request) -> str:
     return "if-possible" if request.allow_unprotected else "required"
 
 
+def _variables(request: Request) -> dict[str, str]:
+    variables = {"OMP_NUM_THREADS": "1", **outside_any_job(os.environ), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    for switches in TRACKERS_OFF.values():
+        variables |= switches
+    variables["TORCH_COMPILE_DISABLE"] = "1"  # compiled code would hide its operators from the recorder
+    if request.cpu:
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    return variables
+
+
+def _opening(request: Request) -> tuple[str, str]:
+    """Return the file whose opening imports the forked processes can share, and the folder of its own modules."""
+    if request.command:
+        return "", os.getcwd()
+    if request.module:
+        return os.path.join(*request.script.split(".")) + ".py", os.getcwd()
+    return request.script, str(Path(request.script).resolve().parent)
+
+
 class Interpreter:
-    """It leaves no process and no file behind. Raises `UsageError` if the script's writes cannot be held back."""
+    """It leaves no process and no file behind.
+
+    Raises `UsageError` if the script's writes cannot be held back, and `CannotTell` whenever the interpreter fails.
+    """
 
     def __init__(self, request: Request) -> None:
-        self._python, self._requests = request.python, 0
+        self._python, self._run = request.python, 0
         with ExitStack() as cleanup:
             private = cleanup.enter_context(scratch_folder())
             self.scratch = private / "shared"  # the one folder that kvproof and the script's processes see alike
             self.scratch.mkdir()
-            self._server = cleanup.enter_context(self._start(request, private))
-            told = self.scratch / "protection.json"
-            self._wait_until(told.exists, "start")
-            self.protection = msgspec.json.decode(told.read_bytes(), type=Protection)
-            if self.protection.kind == "none":
+            self._router = cleanup.enter_context(closing(MessageRouter("127.0.0.1")))
+            file, root = _opening(request)
+            protection, places = _wanted_protection(request), [root, *_places(request)]
+            spec = ServerSpec(self._router.contact, str(private), file, root, protection, places)
+            self._server = ForkClient(
+                self._router,
+                guest_command(request.python, spec),
+                variables=_variables(request),
+                log=self.scratch / "server.log",
+                deadline_s=_START_DEADLINE_S,
+                loads="the script's libraries",
+                broken=self._broken,
+            )
+            ready = cleanup.enter_context(closing(self._server)).start()
+            assert isinstance(ready, ServerReady)
+            self.protection, self.cards = Protection(ready.protected), ready.cards
+            if ready.protected.kind == "none":
                 raise UsageError(self.protection.refusal())
             self._cleanup = cleanup.pop_all()
-
-    def _start(self, request: Request, private: Path) -> Process:
-        if request.module:
-            root, file = Path.cwd(), Path(*request.script.split(".")).with_suffix(".py")
-        else:
-            root, file = Path(request.script).resolve().parent, Path(request.script)
-        variables = {"OMP_NUM_THREADS": "1", **outside_any_job(os.environ), **_TRACKERS_OFF}
-        variables["TORCH_COMPILE_DISABLE"] = "1"  # compiled code would hide its operators from the recorder
-        if request.cpu:
-            variables["CUDA_VISIBLE_DEVICES"] = ""
-        command: list[str | Path] = [request.python, _SERVER, private, file, root, _wanted_protection(request)]
-        return Process([*command, root, *_places(request)], log=self.scratch / "server.log", env=variables)
 
     def __enter__(self) -> Self:
         return self
@@ -82,25 +96,29 @@ class Interpreter:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def replace_processes(self, plans: Sequence[Plan]) -> None:
-        """End the processes of the last call, start one for each plan, and wait until that is done."""
-        file = self.scratch / f"request.{self._requests}.json"
-        write_atomically(file, json.dumps(plans, default=lower))
-        self._requests += 1
-        self._wait_until(lambda: not file.exists(), "import the script's libraries")
+    def start_run(self, plans: Sequence[Plan]) -> None:
+        """Start a process for each plan. There is one run at a time."""
+        self._run = self._router.open_inbox()
+        addressed = [replace(plan, contact=self._router.contact, run=self._run) for plan in plans]
+        self._server.ask(StartRun(self._run, addressed))
 
-    def _wait_until(self, is_done: Callable[[], bool], task: str) -> None:
-        deadline = time.monotonic() + _START_DEADLINE_S
-        while not is_done():
-            if time.monotonic() > deadline:
-                raise CannotTell(f"{self._python} did not {task} in {_START_DEADLINE_S:g} s")
-            self.pause()
+    def messages(self, timeout_s: float) -> Iterator[Delivery]:
+        """Wait for the run's next message, then yield it with all that have come."""
+        for _ in range(_MOST_MESSAGES_AT_ONCE):
+            if (delivery := self._server.next_message(self._run, timeout_s)) is None:
+                return
+            if isinstance(delivery.message, Broken):
+                raise self._broken(delivery.message.reason)
+            yield delivery
+            timeout_s = 0
 
-    def pause(self) -> None:
-        """Wait a moment. Raises `CannotTell` if the interpreter has gone."""
-        time.sleep(_POLL_S)
-        if (status := self._server.wait()) is not None:
-            python, output = self._python, tail(self._server.log)
-            if "No module named 'torch'" in output:
-                raise CannotTell(f"{python} has no torch. Name the interpreter that runs your script with --python.")
-            raise CannotTell(f"the recorder in {python} {describe_exit(status)}:\n{output}")
+    def end_run(self) -> list[Delivery]:
+        """Kill all the run's processes. Return the messages that had not been read."""
+        unread = self._server.end_world(self._run)
+        for _ in range(_ROUNDS_TO_ADMIT):
+            unread += iter(lambda: self._router.take(self._run, 0), None)
+        self._router.close_inbox(self._run)
+        return unread
+
+    def _broken(self, why: str) -> CannotTell:
+        return CannotTell(f"{self._python}: {why}")

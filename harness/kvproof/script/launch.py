@@ -72,14 +72,19 @@ def variables(outer: Mapping[str, str], *, rank: int, world: int) -> dict[str, s
     return {name: value.format(rank=rank, world=world, ranks=ranks) for name, value in _restated(outer).items()}
 
 
-def notes(outer: Mapping[str, str]) -> list[str]:
+def variables_for_launcher(*, world: int) -> dict[str, str]:
+    """Return what to set for a process that starts the ranks itself. It is no rank, and no task of a scheduler."""
+    return {"WORLD_SIZE": str(world), "MASTER_ADDR": _HOST, "MASTER_PORT": _by_name(_TORCHRUN)["MASTER_PORT"]}
+
+
+def changes(outer: Mapping[str, str], *, as_ranks: bool) -> list[str]:
     """Say what the script saw changed, of the job in which kvproof itself runs."""
-    restated = _restated(outer).keys()
-    changed = sorted(name for name in restated if name in outer or name not in _by_name(_TORCHRUN))
-    removed = sorted(outer.keys() - outside_any_job(outer).keys() - restated)
+    given = (_restated(outer) if as_ranks else variables_for_launcher(world=1)).keys()
+    changed = sorted(name for name in given if name in outer or name not in _by_name(_TORCHRUN))
+    removed = sorted(outer.keys() - outside_any_job(outer).keys() - given)
     said = []
     if changed:
-        said.append(f"To describe its own ranks, on one node, kvproof set these for the script: {', '.join(changed)}.")
+        said.append(f"these variables described kvproof's own job, on one node: {', '.join(changed)}")
     if removed:
-        said.append(f"kvproof hid these variables of the job around it from the script: {', '.join(removed)}.")
+        said.append(f"these variables of the job around kvproof were hidden: {', '.join(removed)}")
     return said

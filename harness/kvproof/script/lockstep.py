@@ -1,8 +1,11 @@
 """Keeps the ranks and their replays in step, and decides when a wait is a hang."""
 
 import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from kvproof.execution.message_router import Delivery
+from kvproof.script.job import Job
 from kvproof.script.process_monitor import ProcessMonitor
 
 _AFTER_CUT_S = 60.0  # for what a script does between two epochs
@@ -12,15 +15,27 @@ _AFTER_CRASH_S = 1.0  # for the other ranks to say where they are
 class Lockstep:
     """Frees the tape as the replays pass it, and ends the processes that will never finish."""
 
-    def __init__(
-        self, tape: Path, ranks: list[ProcessMonitor], replays: list[ProcessMonitor], deadline_s: float
-    ) -> None:
-        self._tape, self._ranks, self._replays, self._deadline_s = tape, ranks, replays, deadline_s
+    def __init__(self, tape: Path, ranks: Job, replays: Sequence[Job], deadline_s: float) -> None:
+        self._tape, self._jobs, self._deadline_s = tape, [ranks, *replays], deadline_s
+
+    @property
+    def _ranks(self) -> list[ProcessMonitor]:
+        return self._jobs[0].ranks
+
+    @property
+    def _replays(self) -> list[ProcessMonitor]:
+        return [rank for job in self._jobs[1:] for rank in job.ranks]
+
+    def deliver(self, deliveries: Iterable[Delivery]) -> None:
+        for delivery in deliveries:
+            for job in self._jobs:
+                if job.owns(delivery):
+                    job.take(delivery)
 
     def advance(self) -> bool:
-        """Take in what has happened. Return whether any process is still worth waiting for."""
+        """Act on what has been delivered. Return whether any process is still worth waiting for."""
         everyone = self._ranks + self._replays
-        if [monitor for monitor in everyone if monitor.read()]:
+        if [monitor for monitor in everyone if monitor.has_progressed()]:
             for monitor in everyone:
                 monitor.unblock()
         self._end_replays_that_starve()
@@ -32,7 +47,8 @@ class Lockstep:
         """A replay can go no further than a rank that has ended, or that waits for one that is far behind."""
         last = min((len(rank.trace.steps) for rank in self._ranks if rank.ended), default=None)
         stuck = all(monitor.ended or monitor.blocked for monitor in self._ranks + self._replays)
-        deadlock = stuck and any(rank.beat.waiting and not rank.ended for rank in self._ranks)
+        running = [rank for rank in self._ranks if not rank.ended]
+        deadlock = stuck and (not running or any(rank.beat.waiting for rank in running))
         for replay in self._replays:
             if deadlock or (last is not None and len(replay.trace.steps) >= last):
                 replay.give_up("cut")

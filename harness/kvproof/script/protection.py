@@ -2,9 +2,8 @@
 
 import errno
 import os
-from typing import Literal
 
-from msgspec import Struct
+from kvproof.guest.protocol.script import Protected
 
 _ELSEWHERE = "Whatever it sent to a server, a database or a device was not held back."
 _REFUSALS = {
@@ -13,11 +12,10 @@ _REFUSALS = {
 }
 
 
-class Protection(Struct, forbid_unknown_fields=True):
-    kind: Literal["overlay", "landlock", "redirection", "off", "none"]
-    problems: dict[str, str]  # with each kind that was tried in vain
-    read_only: list[str] = []  # folders that no overlay could cover
-    in_shared_memory: str = ""  # a file of the user's, for whose sake Landlock keeps /dev/shm read-only
+class Protection:
+    def __init__(self, found: Protected) -> None:
+        self.kind, self.problems = found.kind, found.problems
+        self.read_only, self.in_shared_memory = found.read_only, found.in_shared_memory
 
     @property
     def _lacking(self) -> str:

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from kvproof.guest.protocol import Message
 from kvproof.guest.protocol.epochs import Epoch
 from kvproof.guest.protocol.events import Increment, Sketches, Update
-from kvproof.guest.protocol.script import Ending, Gap, Occurrence, Started
+from kvproof.guest.protocol.script import Ending, Gap, Occurrence, Remains, Started
 
 M = TypeVar("M", bound=Message)
 
@@ -96,5 +96,8 @@ class Trace(Struct, kw_only=True):
             self.gaps.append(event)
         elif isinstance(event, Started):
             self.python, self.packages = event.python, event.packages
+        elif isinstance(event, Remains):
+            self.output, self.last_collective = event.output, event.last_collective
+            self.refused_write = event.refused_write
         elif isinstance(event, Ending):
             self.ending = event

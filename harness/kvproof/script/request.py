@@ -12,7 +12,7 @@ from kvproof.model.errors import UsageError
 from kvproof.model.record import REPLAY_OUT
 
 
-def _script(script: str, *, module: bool) -> str:
+def _script(script: str, *, module: bool, is_run: bool) -> str:
     if module:
         if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", script) or script.endswith(".py"):
             raise UsageError(f"-m: {script!r} is not a module's name, such as package.train")
@@ -21,8 +21,9 @@ def _script(script: str, *, module: bool) -> str:
     if not os.path.isfile(file):
         problem = "it is a folder; name the training script" if os.path.isdir(file) else "there is no such file"
         raise UsageError(f"{script}: {problem}")
-    if Path(file).suffix in (".ipynb", ".sh"):
-        raise UsageError(f"{script}: not a Python script. Name the file that torchrun would start.")
+    if is_run and Path(file).suffix in (".ipynb", ".sh"):
+        advice = "Name the file that torchrun would start, or give a launcher's line with --command."
+        raise UsageError(f"{script}: not a Python script. {advice}")
     return file
 
 
@@ -37,23 +38,32 @@ def _interpreter(python: str) -> str:
 class Request(ScriptOptions, kw_only=True):
     """A script with options that `config/script.py` has read. Raises `UsageError` if they cannot be run here."""
 
-    script: str  # a file, or with `module` a dotted name
+    script: str = ""  # a file, or with `module` a dotted name. With `command`, it only says which code is the script
     module: bool = False
     arguments: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        self.script, self.python = _script(self.script, module=self.module), _interpreter(self.python)
+        if self.script:
+            self.script = _script(self.script, module=self.module, is_run=not self.command)
+        elif self.module or not self.command:
+            raise UsageError("name the training script, or give its launcher's line with --command")
+        self.python = _interpreter(self.python)
         self.devices = sorted(set(self.devices) - {1})
         if not self.devices:
             raise UsageError("devices: name a count of 2 or more. One device is always run, to compare with.")
 
     @property
     def name(self) -> str:
+        if not self.script:
+            words = [word.strip("'\";") for word in self.command.split()]
+            return os.path.basename(next((word for word in words if word.endswith((".py", ".sh"))), words[0]))
         return self.script if self.module else os.path.basename(self.script)
 
     def replay_command(self, devices: int) -> str:
         """Return the command line that checks one device count again."""
-        words = ["-m", self.script] if self.module else [self.script]
+        words = ["-m"] if self.module else []
+        if self.script:
+            words.append(self.script)
         words += [*flags_of(self, devices=devices, steps=self.steps), "--out", REPLAY_OUT]
         if self.arguments:
             words += ["--", *self.arguments]

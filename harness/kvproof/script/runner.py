@@ -1,100 +1,193 @@
-"""Runs the script: alone, or as ranks with their replays."""
+"""Runs the script: on one device, or as ranks with their replays. It finds by experiment how the script starts."""
 
 import os
-import shutil
+import shlex
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from kvproof.guest.protocol.script import Plan
+from kvproof.execution.removal import remove_tree
+from kvproof.guest.protocol.script import Change, Plan
 from kvproof.script import launch
 from kvproof.script.interpreter import Interpreter
+from kvproof.script.job import Job
 from kvproof.script.lockstep import Lockstep
-from kvproof.script.process_monitor import ProcessMonitor
+from kvproof.script.progress import Progress
 from kvproof.script.recording import Trace
 from kvproof.script.request import Request
 from kvproof.script.trial import ShortRun, Trial
 
 _SHORT_RUN_SHARE = 1 / 40  # of the deadline
+_TICK_S = 0.1  # the longest wait for a message, before the clocks are looked at
+_DEVICES = "{devices}"
+_JOINED, _PERTURBED = "joined-replay", "perturbed-replay"
+
+
+class _LaunchesItself(Exception):
+    """The run is void: each process that was started as a rank has started ranks of its own."""
 
 
 class ScriptRunner:
-    def __init__(self, request: Request, interpreter: Interpreter) -> None:
-        self._request, self._interpreter = request, interpreter
-        self._folder = Path(tempfile.mkdtemp(dir=interpreter.scratch))  # of the next run
+    def __init__(self, request: Request, interpreter: Interpreter, progress: Progress) -> None:
+        self._request, self._interpreter, self._progress = request, interpreter, progress
+        # A script may train in its own process on one device, and start others only for several.
+        self._launch_one = self._launch_several = "command" if request.command else "ranks"
+        self._shown_cards = 0
         self.runs = 0  # of the script; the ranks of one job count as one
 
-    def run_alone(self, steps: int, *, patient: bool = False) -> Trace:
-        return self._play([self._plan("alone", "baseline", steps=steps, patient=patient)], [])["alone"]
+    def find_baseline(self) -> Trace:
+        """Run the script on one device. If it will not train so, try it as one process of a machine with more cards."""
+        request, self._shown_cards = self._request, 0
+        first = self.run_baseline(request.steps)
+        if first.steps or first.ending.how == "late" or not (request.cpu or self._interpreter.cards):
+            return first
+        self._shown_cards = max(request.devices)
+        if (second := self.run_baseline(request.steps)).steps:
+            return second
+        self._shown_cards = 0
+        return first
+
+    def run_baseline(self, steps: int, *, patient: bool = False) -> Trace:
+        plan = replace(self._plan("baseline", "baseline"), steps=steps, patient=patient)
+        try:
+            return self._play("baseline on 1 device", [plan])[plan.name][0]
+        except _LaunchesItself:
+            self._launch_one = self._launch_several = "script"
+            return self.run_baseline(steps, patient=patient)
 
     def run_cut_baseline(self) -> Trace:
         """Run one device as a rank, whose first epoch is ended early if the steps run out within it."""
-        return self._play([self._plan("rank0", "rank", listing_s=0)], [])["rank0"]
+        plan = replace(self._plan("ranks", "rank"), listing_s=0)
+        return self._play("baseline with a short first epoch", [plan])[plan.name][0]
 
     def run_short(self, epoch_batches: list[int], steps: int) -> ShortRun:
-        limit_s = self._request.deadline_s * _SHORT_RUN_SHARE
-        job = {"world": len(epoch_batches), "steps": steps, "listing_s": 0, "limit_s": limit_s}
-        plans = [self._plan(f"rank{at}", "rank", rank=at, epoch_batches=n, **job) for at, n in enumerate(epoch_batches)]
-        return ShortRun(epoch_batches=epoch_batches, steps=steps, ranks=list(self._play(plans, []).values()))
+        plan = replace(self._plan("ranks", "rank"), world=len(epoch_batches), steps=steps, listing_s=0)
+        plan = replace(plan, batches_by_rank=epoch_batches, limit_s=self._request.deadline_s * _SHORT_RUN_SHARE)
+        ranks = self._play("short epochs, to see how the script ends", [plan])[plan.name]
+        return ShortRun(epoch_batches=epoch_batches, steps=steps, ranks=ranks)
 
-    def run_trial(self, devices: int, alone: Trace, *, solos: bool = False, patient: bool = False) -> Trial:
-        """Run the ranks, and beside them the replays if the script trains on one device."""
-        job = {"world": devices, "patient": patient, **({"listing_s": 0} if solos else {})}
-        ranks = [self._plan(f"rank{rank}", "rank", rank=rank, **job) for rank in range(devices)]
-        replays = []
-        if alone.steps and not patient:
-            joined = {"replayed": list(range(devices)), "baseline_micro_batches": alone.steps[0].micro}
-            replays = [self._plan("joint", "replay", **joined), self._plan("nudged", "replay", perturb=True, **joined)]
-            replays += [self._plan(f"solo{rank}", "replay", replayed=[rank], detail=True) for rank in range(devices)]
-        traces = self._play(ranks, replays if solos else replays[:2])
+    def run_trial(self, devices: int, baseline: Trace, *, rank_replays: bool = False, patient: bool = False) -> Trial:
+        """Run the ranks, with the replays beside them."""
+        ranks = replace(self._plan("ranks", "rank"), world=devices, patient=patient)
+        if rank_replays:
+            ranks = replace(ranks, listing_s=0)
+        replays = [] if patient else self._replays(devices, baseline, of_each_rank=rank_replays)
+        purpose = "reading more samples" if patient else f"with {len(replays)} replays"
+        try:
+            traces = self._play(f"ranks on {devices} devices, {purpose}", [ranks, *replays])
+        except _LaunchesItself:
+            self._launch_several = "script"
+            if not baseline.steps and self._launch_one == "ranks":  # it may train in a child that joins no group
+                self._launch_one = "script"
+                baseline = self.find_baseline()
+            return self.run_trial(devices, baseline, rank_replays=rank_replays, patient=patient)
+        replayed = [traces[plan.name][0] for plan in replays] or [Trace(), Trace()]
         return Trial(
             steps=self._request.steps,
-            baseline=alone,
-            ranks=[traces[plan.name] for plan in ranks],
-            joined_replay=traces.get("joint", Trace()),
-            perturbed_replay=traces.get("nudged", Trace()),
-            rank_replays=[traces.get(f"solo{rank}", Trace()) for rank in range(devices)] if solos else [],
+            baseline=baseline,
+            ranks=traces[ranks.name],
+            joined_replay=replayed[0],
+            perturbed_replay=replayed[1],
+            rank_replays=replayed[2:],
+            mirrored=not baseline.steps,
             declared_epochs=self._request.epochs,
             patient=patient,
         )
 
-    def _plan(self, name: str, role: str, **fields: Any) -> Plan:
+    def _replays(self, devices: int, baseline: Trace, *, of_each_rank: bool) -> list[Plan]:
+        """A script that refuses one device gets a whole job for each replay, whose ranks are all fed alike."""
+        plan = replace(self._plan(_JOINED, "replay"), world=1 if baseline.steps else devices, listing_s=0)
+        micro_batches = baseline.steps[0].micro if baseline.steps else 0
+        joined = replace(plan, replayed=list(range(devices)), baseline_micro_batches=micro_batches)
+        replays = [joined, replace(joined, name=_PERTURBED, perturb=True)]
+        if of_each_rank:
+            replays += [replace(plan, name=f"rank{n}-replay", replayed=[n], detail=True) for n in range(devices)]
+        return replays
+
+    def _plan(self, name: str, role: str) -> Plan:
+        """Return what a job's processes have in common, for one device."""
         request = self._request
-        plan = Plan(
+        return Plan(
             name=name,
             role=role,
-            folder=str(self._folder),
-            log=str(self._folder / f"{name}.log"),
-            script=request.script if request.module else os.path.abspath(request.script),
+            folder="",
+            log="",
+            script=request.script if request.module or not request.script else os.path.abspath(request.script),
             module=request.script if request.module else "",
             arguments=list(request.arguments),
             steps=request.steps,
             seed=request.seed,
             cpu=request.cpu,
-            listing_s=0 if role == "replay" else request.deadline_s,
+            listing_s=request.deadline_s,
         )
-        return replace(plan, **fields)
 
-    def _play(self, ranks: list[Plan], replays: list[Plan]) -> dict[str, Trace]:
-        folder = self._folder
-        for part in ("inbox", "tape"):
-            (folder / part).mkdir(parents=True)
-        plans = [
-            replace(plan, position=position, variables=launch.variables(os.environ, rank=plan.rank, world=plan.world))
-            for position, plan in enumerate(ranks + replays)
-        ]
-        self._interpreter.replace_processes(plans)
-        self.runs += 1 + len(replays)
-        monitors = {plan.name: ProcessMonitor(folder, plan.name) for plan in ranks + replays}
-        everyone = list(monitors.values())
-        lockstep = Lockstep(folder / "tape", everyone[: len(ranks)], everyone[len(ranks) :], self._request.deadline_s)
-        while lockstep.advance():
-            self._interpreter.pause()
-        traces = {name: monitor.finish() for name, monitor in monitors.items()}
-        for trace in traces.values():
-            trace.refused_write = self._interpreter.protection.suspicion(trace.output, trace.ending.error)
-        self._interpreter.replace_processes([])
-        shutil.rmtree(folder, ignore_errors=True)
-        self._folder = Path(tempfile.mkdtemp(dir=self._interpreter.scratch))
+    def _job(self, plan: Plan, folder: Path, position: int) -> Job:
+        count = str(plan.world)
+        arguments = [word.replace(_DEVICES, count) for word in plan.arguments]
+        plan = replace(
+            plan,
+            folder=str(folder),
+            arguments=arguments,
+            command=f"{self._request.command.replace(_DEVICES, count)} {shlex.join(arguments)}".strip(),
+            launch=self._launch_one if plan.world == 1 else self._launch_several,
+            shown_cards=self._shown_cards if plan.world == 1 else 0,
+            position=position,
+        )
+        if plan.launch != "ranks":
+            variables = launch.variables_for_launcher(world=plan.world)
+            return Job([replace(plan, log=str(folder / f"{plan.name}.log"), variables=variables)])
+        return Job(
+            [
+                replace(
+                    plan,
+                    rank=rank,
+                    log=str(folder / f"{plan.name}.{rank}.log"),
+                    variables=launch.variables(os.environ, rank=rank, world=plan.world),
+                )
+                for rank in range(plan.world)
+            ]
+        )
+
+    def _changes(self, plan: Plan) -> list[Change]:
+        """Return those that no process can notice by itself."""
+        made = [f"its random generators started from --seed {plan.seed}, differently on each rank"]
+        made += launch.changes(os.environ, as_ranks=plan.launch == "ranks")
+        if plan.shown_cards:
+            made.append(f"on one device it counted {plan.shown_cards} cards, since it does not train with fewer")
+        if plan.role == "replay":
+            made.append("the replays were given the ranks' weights, samples and random draws")
+            if plan.world > 1:
+                made.append("each replay was a whole job whose ranks were fed alike, since it does not train on one")
+        return list(map(Change, made))
+
+    def _play(self, title: str, plans: Sequence[Plan]) -> dict[str, list[Trace]]:
+        """Run these jobs side by side, and return their ranks' traces. All but the first replay the first."""
+        folder = Path(tempfile.mkdtemp(dir=self._interpreter.scratch))
+        (folder / "tape").mkdir()
+        jobs = [self._job(plan, folder, sum(each.world for each in plans[:n])) for n, plan in enumerate(plans)]
+        lockstep = Lockstep(folder / "tape", jobs[0], jobs[1:], self._request.deadline_s)
+        self._interpreter.start_run([plan for job in jobs for plan in job.plans])
+        self.runs += len(jobs)
+        try:
+            while lockstep.advance():
+                self._progress.show(title, _state(jobs))
+                lockstep.deliver(self._interpreter.messages(_TICK_S))
+                if any(job.launches_itself for job in jobs):
+                    raise _LaunchesItself
+        except BaseException:
+            self._interpreter.end_run()
+            remove_tree(folder)
+            raise
+        lockstep.deliver(self._interpreter.end_run())
+        traces = {job.plan.name: job.finish(self._interpreter.protection, self._changes(job.plan)) for job in jobs}
+        remove_tree(folder)
         return traces
+
+
+def _state(jobs: Sequence[Job]) -> str:
+    wanted = jobs[0].plan.steps
+    taken = min(wanted, jobs[0].steps)
+    if any(rank.listing for rank in jobs[0].ranks):
+        return "listing the rest of the epoch"
+    return f"step {taken} of {wanted}" if taken else "starting"

@@ -38,7 +38,7 @@ def describe(record: RunRecord) -> Iterator[Text]:
         yield Text()
         yield from _finding(finding)
     yield Text()
-    yield from (Text.assemble(("note: ", "dim"), one_line(note, 700)) for note in summary.caveats(record))
+    yield from (Text.assemble(("note: ", "dim"), one_line(note, 4096)) for note in summary.caveats(record))
     top = summary.headline(record, None)
     verdict = (top.verdict.upper(), f"bold {_STYLES[top.verdict]}")
     yield Text.assemble(verdict, f": {top.sentence} ({top.tally}) in {duration(record.run.duration_s)}")

@@ -49,3 +49,9 @@ def steps_matched(record):
     """Count the steps whose gradient was that of the joined batch."""
     [gradient] = [result for result in record.results if result.check == "equivalence.gradient"]
     return gradient.compared.get("steps", 0)
+
+
+def changes(record):
+    """Return what the report lists as changed."""
+    [note] = [note for note in record.run.notes if note.startswith("kvproof changed how the script runs: ")]
+    return note.partition(": ")[2].removesuffix(".").split("; ")

@@ -4,7 +4,7 @@ import pytest
 
 from kvproof.script import launch
 
-from .studies import checker, outcome
+from .studies import changes, checker, outcome
 
 SBATCH = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "node[3-4]", "SLURM_NNODES": "2", "SLURM_TMPDIR": "/scratch"}
 MPIRUN = {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "8", "PMIX_NAMESPACE": "outer"}
@@ -17,7 +17,7 @@ def test_outside_a_job_a_script_sees_only_torchrun():
     given = launch.variables(outer, rank=1, world=3)
     assert (given["RANK"], given["LOCAL_WORLD_SIZE"], given["MASTER_ADDR"]) == ("1", "3", "127.0.0.1")
     assert not [name for name in given if name.startswith(("SLURM", "OMPI", "PMI", "PET"))]
-    assert launch.notes(outer) == []
+    assert launch.changes(outer, as_ranks=True) == []
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_outside_a_job_a_script_sees_only_torchrun():
 )
 def test_a_scheduler_that_is_present_describes_kvproofs_world(outer, expected):
     assert launch.variables(outer, rank=1, world=3).items() >= expected.items()
-    assert all(name in launch.notes(outer)[0] for name in expected)
+    assert all(name in launch.changes(outer, as_ranks=True)[0] for name in expected)
 
 
 @pytest.mark.frameworks
@@ -46,5 +46,5 @@ dist.init_process_group("gloo", f"tcp://{environ['SLURM_JOB_NODELIST']}:1234", r
     with checker(python_with("torch==2.13.0", "numpy"), tmp_path, **SBATCH, **MPIRUN, **KUBEFLOW, **TORCHRUN) as check:
         record = check("corpus/plain_ddp.py", ('dist.init_process_group("gloo")', asks))
     assert outcome(record) == ("simulated", "pass")
-    changed, hidden = (note for note in record.run.notes if "SLURM_PROCID" in note or "PMIX_NAMESPACE" in note)
+    changed, hidden = (each for each in changes(record) if "SLURM_PROCID" in each or "PMIX_NAMESPACE" in each)
     assert "MASTER_ADDR" in changed and "TORCHELASTIC_USE_AGENT_STORE" in hidden

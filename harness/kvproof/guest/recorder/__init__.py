@@ -2,7 +2,7 @@
 
 A process runs the script in one of three roles:
 
-- `alone`: on one device, untouched. It shows the script's own data order, schedule and accumulation.
+- `baseline`: on one device, untouched. It shows the script's own data order, schedule and accumulation.
 - `rank`: one of N devices, untouched. It writes what each step consumed to a tape.
 - `replay`: on one device, fed the tapes of some ranks, joined, and set to their weights before each step.
 """

@@ -16,33 +16,55 @@ from typing import Any
 
 import torch
 
+from kvproof.guest.protocol.script import Plan
+
 from . import kernels, source_lines
 from .census import VISIBLE
+from .changes import note_change
 from .patching import replace_references, wrap
-from .placement import Placement, constant, replace_class, tell_script
+from .placement import Placement, replace_class, tell_current_device
 
 _PACKAGES = ("torch.cuda", "torch.accelerator")
 _DEVICE_PARAMETERS = ("device", "device_index", "peer_device")
-_GROUPING_BY_NODE = ("torch.distributed.distributed_c10d", "torch.distributed.fsdp._init_utils")
+_CHOSEN = "KVPROOF_CHOSEN_CARDS"  # what the script set, for the new interpreters below it
+_GROUPING_BY_NODE = (
+    "torch.distributed.run",
+    "torch.distributed.distributed_c10d",
+    "torch.distributed.fsdp._init_utils",
+)
 _COMPILED_CLASSES = ("Generator", "Stream", "Event")  # their first argument is a device
 
 
 class _Visibility:
     """Keeps the driver's variable at one of the user's cards. `os.environ` still shows what was set."""
 
-    def __init__(self, cards: Sequence[str], position: int) -> None:
-        self._cards, self._position = cards, position
+    def __init__(self, cards: Sequence[str], position: Callable[[], int]) -> None:
+        self._cards, self._position, self._putenv = cards, position, os.putenv
         self.hidden = False  # by the script, which wants no card
-        os.putenv(VISIBLE, cards[position % len(cards)])
+        self.choose()
         wrap(os, "putenv", self._put)
+
+    def choose(self) -> None:
+        named = [card.strip() for card in os.environ.get(_CHOSEN, "all").split(",")]
+        self.hidden = named[0] in ("", "-1")
+        cards = [card for card in named if card in self._cards] or self._cards
+        self._putenv(VISIBLE, "" if self.hidden else cards[self._position() % len(cards)])
 
     def _put(self, original: Callable[..., None], name: Any, value: Any) -> None:
         if os.fsdecode(name) == VISIBLE:
-            named = [card.strip() for card in os.fsdecode(value).split(",")]
-            self.hidden = named[0] in ("", "-1")
-            cards = [card for card in named if card in self._cards] or self._cards
-            value = "" if self.hidden else cards[self._position % len(cards)]
-        original(name, value)
+            os.environ[_CHOSEN] = os.fsdecode(value)
+            self.choose()
+        else:
+            original(name, value)
+
+
+_visibilities: list[_Visibility] = []
+
+
+def choose_again() -> None:
+    """Take the card of the rank that this process has become, unless it has started CUDA on another."""
+    for visibility in _visibilities:
+        visibility.choose()
 
 
 def _first(place: Any) -> Any:
@@ -94,17 +116,18 @@ def _share_generator(world: int) -> None:
 
 
 @contextlib.contextmanager
-def on_a_card(cards: Sequence[str], *, position: int, rank: int, world: int) -> Iterator[None]:
+def on_a_card(plan: Plan, rank: Callable[[], int], world: int) -> Iterator[None]:
     """Take the cards in turn, by the process's position in its run. CUDA starts only when the script uses it."""
-    visibility = _Visibility(cards, position)
+    visibility = _Visibility(plan.cards, lambda: plan.position + rank())
+    _visibilities.append(visibility)
     kernels.choose_repeatable()
+    note_change("the cards used no TF32, no 16-bit partial sums, no autotuning and no kernel with dropout inside")
     wrappers = _redirect_calls()
     for module in (torch.cuda, getattr(torch, "accelerator", None)):
         wrap(module, "device_count", functools.partial(_count, visibility, world), needed_by=())
     wrap(torch.cuda, "get_rng_state_all", lambda original: original() * world)
     replace_references([*wrappers, torch.cuda.device_count, torch.cuda.get_rng_state_all], in_classes_of=())
-    for name in ("current_device", "current_device_index"):
-        tell_script(name, constant(rank))
+    tell_current_device(rank, world)
     for name in _COMPILED_CLASSES:
         if hasattr(torch, name):
             replace_class(

@@ -1,4 +1,4 @@
-"""Processes that the script forks. None speaks for its parent, but one that trains must not go unnoticed."""
+"""The script's processes that are no ranks. None is recorded, but one that trains must not go unnoticed."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ class Children:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._forked: list[int] = []
+        self._told: set[str] = set()
         self._inherited: list[Any] = []  # in a child, the optimizers that the recorded process had
         os.register_at_fork(after_in_child=self._inherit)
         wrap(os, "fork", self._fork)
@@ -41,7 +42,10 @@ class Children:
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         if self._observer.channel.in_child:
             shares = _parameters([optimizer]) & _parameters(self._inherited)
-            self._observer.channel.mark("child-trains" if shares else "child-trains-another", source_lines.site())
+            what = "child-trains" if shares else "child-trains-another"
+            if what not in self._told:
+                self._told.add(what)
+                self._observer.channel.tell(Occurrence(what, source_lines.site()))
 
     def wait(self) -> None:
         """Give the children that the script left running a moment, since one may go on with the training."""

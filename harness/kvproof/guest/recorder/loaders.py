@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import multiprocessing
 import threading
 import time
 import weakref
@@ -20,6 +19,7 @@ from kvproof.guest.protocol.script import Ending, Occurrence
 from . import epoch_listing, source_lines
 from .batches import collated_again
 from .changes import note_change
+from .libraries import fork_workers
 from .loader_pass import LoaderPass, Parcel, current
 from .observer import Observer
 from .patching import wrap
@@ -106,7 +106,7 @@ class Loaders:
         stream = (site, [known is loader.dataset for known in datasets].index(True))
         self._passes[stream] += 1
         if loader.num_workers:  # only a forked worker inherits the recorder
-            loader.multiprocessing_context = multiprocessing.get_context("fork")
+            fork_workers(loader)
         epoch = LoaderPass(loader, lambda: original(loader), (*stream, self._passes[stream]))
         if not self._tape.replaying:
             with self._tape.paused():
@@ -212,6 +212,7 @@ class Loaders:
             return False
         self._hurrying = True
         self.list_epochs()
+        note_change("the ranks' first epoch was ended early, to reach the second")
         self._observer.channel.send(Occurrence("epoch-cut", step=self._tape.window))
         for epoch in epochs:
             epoch.cut = True

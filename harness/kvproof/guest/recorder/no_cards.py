@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 import types
 from collections.abc import Callable
@@ -13,8 +14,9 @@ import torch.distributed as distributed
 from torch.distributed import device_mesh
 
 from . import source_lines
+from .changes import note_change
 from .patching import by_name, wrap
-from .placement import Placement, constant, replace_class, tell_script
+from .placement import ON_THE_CPU, Placement, constant, replace_class, tell_current_device, tell_script
 
 _MEMORY_QUERIES = ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved")
 _COMMANDS = ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats", "init", "set_device_index")
@@ -51,15 +53,14 @@ def _stand_in_for_streams() -> None:
             setattr(torch.cpu.Stream, name, getattr(_Stream(), name))
 
 
-def on_the_cpu(*, rank: int, world: int) -> Placement:
-    """Return the context in which the script must run."""
+def on_the_cpu(rank: Callable[[], int], world: int) -> Placement:
+    """Return the context in which the script must run. It counts `world` cards."""
     placement = Placement("cpu")
     properties = types.SimpleNamespace(name="CPU", total_memory=1 << 34, major=8, minor=0, multi_processor_count=1)
     answers = {
         **dict.fromkeys(_COMMANDS),
         **dict.fromkeys(_MEMORY_QUERIES, 0),
         **dict.fromkeys(("is_available", "is_bf16_supported"), True),
-        **dict.fromkeys(("current_device", "current_device_index"), rank),
         "device_count": world,
         "current_accelerator": torch.device("cuda"),
         "get_device_name": "CPU",
@@ -70,7 +71,8 @@ def on_the_cpu(*, rank: int, world: int) -> Placement:
         "get_rng_state_all": [torch.get_rng_state()] * world,
     }
     for name, value in answers.items():
-        tell_script(name, constant(value))
+        tell_script(name, functools.partial(_answer, value))
+    tell_current_device(rank, world)
     replace_class(torch.cuda, "device", constant(contextlib.nullcontext()))
     _stand_in_for_streams()
     generator = torch.Generator
@@ -82,6 +84,11 @@ def on_the_cpu(*, rank: int, world: int) -> Placement:
     wrap(torch.nn.SyncBatchNorm, "forward", _synchronised_batch_norm)
     wrap(torch.nn.parallel, "DistributedDataParallel._passing_sync_batchnorm_handle", constant(None), needed_by=())
     return placement
+
+
+def _answer(value: Any, *_: Any, **__: Any) -> Any:
+    note_change(ON_THE_CPU)
+    return value
 
 
 def _load_to_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -97,6 +104,8 @@ def _synchronised_batch_norm(_: Callable[..., Any], layer: Any, rows: Any) -> An
     if not (layer.training and distributed.is_initialized() and distributed.get_world_size(layer.process_group) > 1):
         return torch.nn.modules.batchnorm._BatchNorm.forward(layer, rows)
     from torch.distributed.nn.functional import all_reduce
+
+    note_change("SyncBatchNorm was computed by its definition, since torch has it only for GPUs")
 
     def total(values: Any) -> Any:
         return all_reduce(values, group=layer.process_group or distributed.group.WORLD)

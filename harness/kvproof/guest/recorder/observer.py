@@ -68,7 +68,7 @@ class Observer:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         folder = Path(plan.folder)
-        self.channel = Channel(folder, plan.name)
+        self.channel = Channel(plan)
         self.tape = Tape()
         if plan.role == "rank":
             self.tape = Writer(folder / "tape", plan.rank, self.channel)

@@ -10,7 +10,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import source_lines
+from .changes import note_change
 from .patching import wrap
+
+ON_THE_CPU = "`cuda` was the CPU"
 
 
 class Placement(TorchFunctionMode):
@@ -19,13 +22,18 @@ class Placement(TorchFunctionMode):
     def __init__(self, device: str) -> None:
         super().__init__()
         self.device = torch.device(device)
+        self._change = ON_THE_CPU if device == "cpu" else "each process had one card, whichever the script named"
         wrap(torch, "set_default_device", lambda original, device: original(self.moved(device)))
         wrap(torch.serialization, "default_restore_location", self._restore)
         wrap(threading, "Thread._bootstrap_inner", self._run_thread)
 
     def moved(self, place: Any) -> Any:
         is_cuda = isinstance(place, (str, torch.device)) and str(place).startswith("cuda")
-        return self.device if is_cuda or type(place) is int else place
+        return self._instead() if is_cuda or type(place) is int else place
+
+    def _instead(self) -> Any:
+        note_change(self._change)
+        return self.device
 
     def _restore(self, original: Callable[..., Any], storage: Any, location: str) -> Any:
         return original(storage, str(self.moved(location)))
@@ -37,12 +45,12 @@ class Placement(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
         if name == "cuda":
-            return args[0].to(self.device)
+            return args[0].to(self._instead())
         if name == "pin_memory" and self.device.type == "cpu":
             return args[0]
         if function is torch.device:
             if args and type(args[0]) is int:
-                return self.device
+                return self._instead()
             # Libraries keep a device, and use it where no mode is active. So on a card it must be the real one.
             named = function(*args, **kwargs)
             return self.moved(named) if self.device.type == "cuda" and named.index else named
@@ -68,6 +76,11 @@ def tell_script(name: str, answer: Callable[..., Any]) -> None:
 
     for module in (torch.cuda, getattr(torch, "accelerator", None)):
         wrap(module, name, around, needed_by=())
+
+
+def tell_current_device(rank: Callable[[], int], count: int) -> None:
+    for name in ("current_device", "current_device_index"):
+        tell_script(name, lambda *_, **__: rank() % count)
 
 
 def replace_class(owner: Any, name: str, make: Callable[..., Any], *, for_libraries: bool = False) -> None:

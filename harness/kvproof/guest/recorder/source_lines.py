@@ -9,9 +9,12 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from types import FrameType
+from typing import NamedTuple
 
 RECORDER = os.path.dirname(os.path.abspath(__file__))
 _STANDARD = sysconfig.get_paths()["stdlib"] + os.sep
+_COMMUNICATING = ("torch/distributed/", "torch/nn/parallel/", "torch/autograd/")
+_WAITING = (os.path.join(RECORDER, "groups.py"), "_wait_for_collective")
 _START = os.getcwd()
 own_folders: list[str] = []  # the user's code even if it is installed, as with `-m package.train`
 
@@ -24,13 +27,18 @@ def is_users(file: str) -> bool:
     return not installed or file.startswith(tuple(own_folders))
 
 
+def printable(text: str) -> str:
+    """Escape the bytes of a file's name that are no UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 @functools.lru_cache(maxsize=None)
 def short(file: str) -> str:
     """Return a path from site-packages, the starting folder or the script's, where the file lies below one."""
     if "-packages" + os.sep in file:
-        return file.rpartition("-packages" + os.sep)[2]
+        return printable(file.rpartition("-packages" + os.sep)[2])
     roots = [os.path.join(folder, "") for folder in (_START, *map(os.path.dirname, own_folders))]
-    return next((file[len(root) :] for root in roots if file.startswith(root)), file)
+    return printable(next((file[len(root) :] for root in roots if file.startswith(root)), file))
 
 
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
@@ -64,3 +72,30 @@ def calling_library() -> str:
     """Return the package that the user's code called to get here, such as "transformers"."""
     inner = list(itertools.takewhile(lambda frame: not is_users(frame.f_code.co_filename), frames()))
     return str(inner[-1].f_globals.get("__name__", "")).partition(".")[0] if inner else ""
+
+
+class Position(NamedTuple):
+    stack: list[str]  # the user's lines and the innermost library line, outermost first
+    site: str
+    communicating: bool
+
+
+def position(stack: list[tuple[str, int, str]]) -> Position:
+    """Describe a stack of files, lines and functions, which is given outermost first."""
+    listed = [(file, line, name) for file, line, name in stack if not file.startswith((RECORDER, "<"))]
+    shown = [frame for frame in listed[:-1] if is_users(frame[0])] + listed[-1:]
+    return Position(
+        [f"{short(file)}:{line} in {name}" for file, line, name in shown],
+        next((f"{short(file)}:{line}" for file, line, _ in shown[::-1] if is_users(file)), ""),
+        _is_communicating(stack),
+    )
+
+
+def _is_communicating(stack: list[tuple[str, int, str]]) -> bool:
+    """Say whether the innermost code is torch's for a collective, or waits for one that was started earlier."""
+    for file, _, name in reversed(stack):
+        if is_users(file):
+            return False
+        if (file, name) == _WAITING or any(part in file for part in _COMMUNICATING):
+            return True
+    return False

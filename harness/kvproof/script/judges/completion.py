@@ -1,7 +1,10 @@
 """The script joins one job, steps an optimizer, and neither crashes nor hangs."""
 
+import re
 from collections.abc import Iterator
+from functools import partial
 
+from kvproof.guest.protocol.script import Change
 from kvproof.model.passing import Pass
 from kvproof.script.judges import scope, uneven_epochs
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, unjudged
@@ -16,6 +19,10 @@ _STATES = {
     "stalled": "no longer stepped",
     "crashed": "crashed",
 }
+_TAKE_THE_COUNT = (
+    "have it take the count from WORLD_SIZE, from the number of cards, or from {devices} in its arguments or in "
+    "--command. If its count is fixed, pass that to --devices"
+)
 _MOST_OVERFLOWS = 2  # in a row, once training is under way: a loss scaler halves its factor at each
 
 
@@ -54,38 +61,61 @@ def crashed_after_cut(trial: Trial) -> bool:
 
 def _survives_cut_baseline(trial: Trial, rank: Trace) -> bool:
     """One device that accumulates over more batches has had a longer epoch, and shows nothing."""
-    alone = trial.cut_baseline
-    if alone is None or alone.ending.how not in ("returned", "stopped"):
+    one = trial.cut_baseline
+    if one is None or one.ending.how not in ("returned", "stopped"):
         return False
-    return [step.micro for step in alone.steps[: trial.steps]] == [step.micro for step in rank.steps[: trial.steps]]
+    return [step.micro for step in one.steps[: trial.steps]] == [step.micro for step in rank.steps[: trial.steps]]
 
 
-def _crash(trial: Trial, number: int) -> Finding | Note:
-    rank, alone = trial.ranks[number], trial.baseline
-    error, where = rank.ending.error, _where(number, rank)
-    if rank.ending.how == "refused":
-        message = f"the script ignores the world size: {error}. It should take RANK and WORLD_SIZE from its launcher"
-        return Finding("error", "world-size-ignored", message, output=rank.output)
-    if rank.happened("init-again"):
-        return Finding("fail", "repeated-init", f"the script crashed: {error}", where, output=rank.output)
+def _first_to_fail(ranks: list[Trace]) -> int | None:
+    """A rank that is killed takes its connections along, and its peers then raise in their collectives."""
+    failed = [number for number, rank in enumerate(ranks) if rank.ending.how in _FAILED]
+    return min(failed, key=lambda n: (not ranks[n].ending.signal, ranks[n].ending.communicating), default=None)
+
+
+def _crash_of_our_making(trial: Trial, number: int) -> Finding | None:
+    rank = trial.ranks[number]
+    error = rank.ending.error
+    ours = partial(Finding, "error", where=_where(number, rank), output=rank.output)
     if rank.ending.limit:
         message = f"the script needs something that kvproof's processes lack: {error}"
-        return Finding("error", "setup-limit", message, where, pattern=rank.ending.limit, output=rank.output)
+        return ours("setup-limit", message, pattern=rank.ending.limit)
     if rank.refused_write:
         message = f"the script crashed, perhaps because a write was refused: {error}"
-        return Finding("error", "script-crashed", message, where, pattern=rank.refused_write, output=rank.output)
-    alike = alone.ending.error == error or alone.ending.site == rank.ending.site != ""
-    if alone.ending.how == "crashed" and (alike or not alone.steps):
-        message = f"the script crashed, as it does on one device: {error}"
-        hint = "if it is written for GPUs, add --cpu" if "cuda" in error.lower() else ""
-        return Finding("error", "script-crashed", message, where, pattern=hint, output=rank.output)
-    if "gloo" in rank.output[-600:] and "EnforceNotMet" in rank.output[-600:]:
+        return ours("script-crashed", message, pattern=rank.refused_write)
+    if rank.ending.own_fault:
+        return ours("own-fault", f"kvproof's recorder could not follow the script: {error}")
+    return None
+
+
+def _crash(trial: Trial, number: int) -> Finding:
+    rank, baseline = trial.ranks[number], trial.baseline
+    error = rank.ending.error
+    found = partial(Finding, where=_where(number, rank), output=rank.output)
+    if rank.ending.how == "refused":
+        message = f"the script does not run on the {trial.devices} devices that were asked for: {error}"
+        return Finding("error", "world-size-ignored", message, pattern=_TAKE_THE_COUNT, output=rank.output)
+    if rank.happened("init-again"):
+        return found("fail", "repeated-init", f"the script crashed: {error}")
+    if ours := _crash_of_our_making(trial, number):
+        return ours
+    alike = baseline.ending.error == error or baseline.ending.site == rank.ending.site != ""
+    if not baseline.steps or (baseline.ending.how == "crashed" and alike):
+        on_one = "as it does on one device" if baseline.ending.how == "crashed" else "and takes no step on one device"
+        hint = "if it is written for GPUs, add --cpu" if re.search("cuda|gpu", error, re.I) else ""
+        return found("error", "script-crashed", f"the script crashed, {on_one}: {error}", pattern=hint)
+    control = trial.cut_baseline if _survives_cut_baseline(trial, rank) else None
+    for change in rank.of(Change):
+        if change.may_crash and not (control and change in control.log):
+            message = f"the script crashed, perhaps because {change.what}: {error}"
+            return found("error", "setup-limit", message, unjudged=bool(rank.happened("epoch-cut")))
+    if rank.ending.signal == "SIGABRT" and rank.ending.communicating and rank.last_collective:
         return _hang(trial, "the ranks met in collectives that do not match. gloo aborts there, and NCCL would hang")
-    if rank.happened("epoch-cut") and not _survives_cut_baseline(trial, rank):
-        note = f"Rank {number} crashed after its first epoch was ended early, which may be why ({error})."
-        return Note(f"{note} Raise --steps to run that epoch out.")
+    if rank.happened("epoch-cut") and not control:
+        message = f"the script crashed, perhaps because kvproof ended its first epoch early: {error}"
+        return found("error", "setup-limit", message, pattern="raise --steps to run that epoch out", unjudged=True)
     message = f"the script crashed on {trial.devices} devices, and not on one: {error}"
-    return Finding("fail", "crash", message, where, "; ".join(_positions(trial.ranks)), output=rank.output)
+    return found("fail", "crash", message, seen="; ".join(_positions(trial.ranks)))
 
 
 def _stopped_at_different_times(trial: Trial) -> bool:
@@ -99,15 +129,15 @@ def not_repeated(first: Trial, again: Trial) -> Finding:
     return unjudged("steps", f"{message}: {'; '.join(_positions(again.ranks))}", output=again.ranks[0].output)
 
 
-def _too_many_alone(trial: Trial) -> int:
+def _too_many_on_one(trial: Trial) -> int:
     """N ranks share out the steps of one device. Dropping each epoch's last batch costs them under half of those."""
     return 2 * trial.in_step * trial.devices
 
 
-def steps_wanted_alone(trial: Trial) -> int:
+def baseline_steps_wanted(trial: Trial) -> int:
     """How far one device must run to show whether ranks that ended by themselves ended too soon."""
     ended = trial.in_step < trial.steps and all(rank.ending.how == "returned" for rank in trial.ranks)
-    return _too_many_alone(trial) if ended and trial.baseline.ending.how == "stopped" else 0
+    return _too_many_on_one(trial) if ended and trial.baseline.ending.how == "stopped" else 0
 
 
 def _why_steps_are_missing(trial: Trial) -> str:
@@ -132,7 +162,7 @@ def _why_steps_are_missing(trial: Trial) -> str:
             return f"after step {taken} the script made {rank.ending.error} and no step"
     if any(rank.ending.how != "returned" or len(rank.steps) > taken for rank in ranks):
         return f"the ranks took only {taken} of {trial.steps} steps together"
-    if _too_many_alone(trial) <= len(trial.baseline.steps):
+    if _too_many_on_one(trial) <= len(trial.baseline.steps):
         return f"the ranks ended after {taken} steps, where one device takes {len(trial.baseline.steps)} or more"
     return ""
 
@@ -151,7 +181,7 @@ def _notes(trial: Trial) -> Iterator[Note]:
         yield Note(f"A child process trains a model of its own at {event.site}, which was not judged.")
 
 
-def _obstacle(trial: Trial) -> Finding | Note | None:
+def _obstacle(trial: Trial) -> Finding | None:
     """Return what kept the ranks from training as one job to their end."""
     ranks, first = trial.ranks, trial.ranks[0]
     hows = {rank.ending.how for rank in ranks}
@@ -160,9 +190,8 @@ def _obstacle(trial: Trial) -> Finding | Note | None:
         message = f"the script splits its model over the ranks, which is out of scope: {sign}"
         pattern = "kvproof script checks data parallelism, and not tensor or pipeline parallelism, or flat shards"
         return Finding("error", "out-of-scope", message, pattern=pattern)
-    if failed := [number for number, rank in enumerate(ranks) if rank.ending.how in _FAILED]:
-        # A rank that dies takes its peers' connections along.
-        return _crash(trial, min(failed, key=lambda number: "onnection" in ranks[number].ending.error))
+    if (failed := _first_to_fail(ranks)) is not None:
+        return _crash(trial, failed)
     if ("hung" in hows and not parted) or ("late" in hows and len({rank.ending.communicating for rank in ranks}) > 1):
         return _hang(trial, "the ranks hang")
     if "late" in hows:
@@ -185,7 +214,7 @@ def _obstacle(trial: Trial) -> Finding | Note | None:
 def judge(trial: Trial) -> Iterator[Outcome]:
     if obstacle := _obstacle(trial):
         yield obstacle
-        if isinstance(obstacle, Finding) and obstacle.verdict == "error":
+        if obstacle.verdict == "error":
             return
     else:
         yield from uneven_epochs.judge(trial)

@@ -25,4 +25,5 @@ def worker(rank, world_size):
 
 
 if __name__ == "__main__":
-    mp.spawn(worker, args=(2,), nprocs=2)
+    count = int(os.environ.get("WORLD_SIZE", 2))
+    mp.spawn(worker, args=(count,), nprocs=count)

@@ -1,5 +1,6 @@
 """Runs programs in the sandbox, one run each, with no torch: python inside.py PROTECTION PROGRAM ..."""
 
+import json
 import os
 import runpy
 import sys
@@ -11,8 +12,8 @@ from kvproof.guest.recorder import sandbox
 
 
 def serve(scratch, wanted, programs):
-    started = sandbox.start(scratch, [os.getcwd(), os.environ["HOME"]], wanted)
-    print((scratch / "shared" / "protection.json").read_text(), flush=True)
+    started, protected = sandbox.start(scratch, [os.getcwd(), os.environ["HOME"]], wanted)
+    print(json.dumps(vars(protected)), flush=True)
     for program in programs if started else []:
         started.prepare(["run"])
         in_child(run, started, program)

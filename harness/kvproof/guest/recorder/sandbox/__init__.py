@@ -6,15 +6,17 @@ our own, and counts only if that file comes out unchanged.
 
 from __future__ import annotations
 
-import json
 import subprocess
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from kvproof.guest.protocol.script import Protected
+
 from ..forked import in_child
-from .kinds import Landlocked, Overlaid, Redirected, Sandbox
+from .kinds import Landlocked, Overlaid, Redirected
+from .kinds import Sandbox as Sandbox
 
 _TRIAL_DEADLINE_S = 60.0  # a file server that does not answer blocks whoever looks at its mount
 _CANARY = b"as it was"
@@ -51,8 +53,8 @@ def _try(scratch: Path, make: Callable[..., Sandbox]) -> dict[str, Any]:
     return learnt
 
 
-def start(scratch: Path, places: list[str], wanted: str) -> Sandbox | None:
-    """Protect this process, and tell kvproof how. Return None if the script must not run.
+def start(scratch: Path, places: list[str], wanted: str) -> tuple[Sandbox | None, Protected]:
+    """Protect this process, and say how. There is no sandbox if the script must not run.
 
     `wanted` is "required", "if-possible" or "off". `places` are paths that the script is likely to use.
     """
@@ -73,8 +75,4 @@ def start(scratch: Path, places: list[str], wanted: str) -> Sandbox | None:
                 sandbox = make(**learnt)
     if sandbox is None and wanted == "if-possible":
         sandbox = Redirected(scratch)
-    told = {"problems": problems, **(sandbox.describe() if sandbox else {"kind": "none"})}
-    file = scratch / "shared" / "protection"
-    file.write_text(json.dumps(told))
-    file.rename(file.with_suffix(".json"))
-    return sandbox
+    return sandbox, sandbox.describe(problems) if sandbox else Protected("none", problems)

@@ -1,6 +1,6 @@
 """The kinds of protection. Making one applies it to this process, for good.
 
-The processes of one run of the script form a group. They see each other's writes, and no other group's.
+The processes of one job form a group. They see each other's writes, and no other group's.
 """
 
 from __future__ import annotations
@@ -11,12 +11,13 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from . import crossings, landlock, linux, namespaces, stand_ins
-from .redirection import Redirection
-from .shadow import Shadow
+from kvproof.guest.protocol.script import Protected, Shelter
+
+from . import landlock, linux, namespaces, shelter, stand_ins
 from .view import Recipe, View
 
 _TEMPORARY_MAX_ENTRIES = 2000
@@ -35,8 +36,8 @@ class Sandbox:
         self._folders: dict[str, Path] = {}  # of each group
         self.learnt: dict[str, Any] = {}  # keywords that spare the next one of this kind some work
 
-    def describe(self) -> dict[str, Any]:
-        return {"kind": self.kind}
+    def describe(self, problems: dict[str, str]) -> Protected:
+        return Protected(self.kind, problems)
 
     def prepare(self, groups: Iterable[str]) -> None:
         """Discard what the last groups wrote, and make a place for each of these."""
@@ -46,9 +47,15 @@ class Sandbox:
         for group in self._folders:
             self._furnish(group)
 
-    def enter(self, group: str) -> None:
-        """Call this in a new process of the group."""
+    def enter(self, group: str) -> Shelter:
+        """Call this in a new process of the group. Each new interpreter below it must apply the result."""
+        needed = self._enter(group)
+        shelter.apply(needed)
+        return needed
+
+    def _enter(self, group: str) -> Shelter:
         _use_for_temporary_files(self._folders[group] / "tmp")
+        return Shelter()
 
     def _new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(prefix="", dir=self._layers))
@@ -76,11 +83,11 @@ class Redirected(Sandbox):
         self._writable = [str(self._shared), str(self._layers), linux.SHARED_MEMORY]
         _use_for_temporary_files(self._new_folder())  # for the libraries that the server imports
 
-    def enter(self, group: str) -> None:
-        super().enter(group)
+    def _enter(self, group: str) -> Shelter:
+        super()._enter(group)
         # Triton has a compiler write to its cache, and loads the result. Neither can be redirected.
         os.environ["TRITON_CACHE_DIR"] = str(self._folders[group] / "triton")
-        Redirection(Shadow(str(self._folders[group]), shared=str(self._shared), exempt=self._writable))
+        return Shelter(str(self._folders[group]), str(self._shared), self._writable)
 
 
 class Landlocked(Redirected):
@@ -95,13 +102,14 @@ class Landlocked(Redirected):
             self._writable.remove(linux.SHARED_MEMORY)
         landlock.restrict(self._writable)
 
-    def enter(self, group: str) -> None:
-        super().enter(group)
+    def _enter(self, group: str) -> Shelter:
+        needed = super()._enter(group)
         if landlock.version() == 1:  # it lets nothing move between two folders
-            crossings.bridge(linux.mount_points())
+            return replace(needed, mount_points=linux.mount_points())
+        return needed
 
-    def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "in_shared_memory": self._in_shared_memory}
+    def describe(self, problems: dict[str, str]) -> Protected:
+        return Protected(self.kind, problems, in_shared_memory=self._in_shared_memory)
 
 
 class Overlaid(Sandbox):
@@ -135,8 +143,8 @@ class Overlaid(Sandbox):
             if linux.is_within(self._cwd, folder):
                 raise OSError(f"the file system of {folder} cannot lie under one")
 
-    def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "read_only": self._read_only}
+    def describe(self, problems: dict[str, str]) -> Protected:
+        return Protected(self.kind, problems, read_only=self._read_only)
 
     def prepare(self, groups: Iterable[str]) -> None:
         while self._views:
@@ -145,13 +153,12 @@ class Overlaid(Sandbox):
         super().prepare(groups)
         namespaces.join(self._own, self._cwd)
 
-    def enter(self, group: str) -> None:
+    def _enter(self, group: str) -> Shelter:
         namespaces.join(self._views[group], self._cwd)
         for namespace in (self._real, self._own, *self._views.values()):
             os.close(namespace)
         self._identity.drop_rights()
-        self._identity.bridge_groups()
-        crossings.bridge(self._recipe.mount_points)
+        return Shelter(mount_points=self._recipe.mount_points, unmapped_groups=self._identity.unmapped_groups)
 
     def _furnish(self, group: str) -> None:
         self._views[group], _ = self._build(str(self._folders[group]), earlier=self._own_layers)

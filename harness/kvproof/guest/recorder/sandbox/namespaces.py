@@ -59,23 +59,9 @@ class Identity:
     def drop_rights(self) -> None:
         linux.keep_capabilities(self._capabilities & ~_WITHHELD)
 
-    def bridge_groups(self) -> None:
-        """The namespace knows only the user's first group. Giving a file to another of theirs then does nothing."""
-
-        def around(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            try:
-                original(*args, **kwargs)
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise
-                owner = dict(zip(("uid", "gid"), args[1:])) | kwargs
-                if owner["uid"] not in (-1, os.geteuid()) or owner["gid"] not in self._memberships:
-                    raise PermissionError(errno.EPERM, os.strerror(errno.EPERM), error.filename) from None
-
-        if not self._maps_all:
-            for name in ("chown", "lchown", "fchown"):
-                wrap(os, name, around)
-            replace_references([os.chown, os.lchown, os.fchown], in_classes_of=())
+    @property
+    def unmapped_groups(self) -> list[int]:
+        return [] if self._maps_all else sorted(self._memberships)
 
     def _unshare_user(self) -> None:
         """Only a process that stays outside may map more than one id, so a child writes the maps."""
@@ -105,6 +91,24 @@ class Identity:
             (process / "setgroups").write_text("deny")
         for table, known in (("uid_map", self._users), ("gid_map", self._groups)):
             (process / table).write_text("".join(f"{ids.start} {ids.start} {ids.stop - ids.start}\n" for ids in known))
+
+
+def bridge_groups(memberships: list[int]) -> None:
+    """The namespace knows only the user's first group. Giving a file to another of theirs then does nothing."""
+
+    def around(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            original(*args, **kwargs)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            owner = dict(zip(("uid", "gid"), args[1:])) | kwargs
+            if owner["uid"] not in (-1, os.geteuid()) or owner["gid"] not in memberships:
+                raise PermissionError(errno.EPERM, os.strerror(errno.EPERM), error.filename) from None
+
+    for name in ("chown", "lchown", "fchown"):
+        wrap(os, name, around)
+    replace_references([os.chown, os.lchown, os.fchown], in_classes_of=())
 
 
 def current() -> int:
