@@ -57,7 +57,7 @@ def _judge(runner: ScriptRunner, trial: Trial) -> dict[str, list[Outcome]]:
     outcomes = {COMPLETION: consult_with_short_runs(COMPLETION)}
     if stops_the_rest(outcomes[COMPLETION]):
         return outcomes
-    extend_baseline(schedule.steps_wanted_alone(trial))
+    extend_baseline(schedule.baseline_steps_wanted(trial))
     for check in (check for check in JUDGES if check != COMPLETION):
         try:
             outcomes[check] = consult_with_short_runs(check)
@@ -70,7 +70,7 @@ def _judge(runner: ScriptRunner, trial: Trial) -> dict[str, list[Outcome]]:
 
 
 def _changes(trial: Trial) -> Iterator[str]:
-    traces = (*trial.ranks, trial.baseline, trial.joined_replay)
+    traces = (*trial.ranks, trial.baseline, trial.joined_replay, *(run.ranks[0] for run in trial.short_runs))
     return (change.what for trace in traces for change in trace.of(Change))
 
 

@@ -151,7 +151,7 @@ class Loaders:
     def _ends_early(self, epoch: LoaderPass) -> bool:
         if 0 < epoch.most_batches <= epoch.batches != self._declared_batches(epoch) and not epoch.cut:
             epoch.cut = True
-            what = f"an evaluation at {epoch.site}" if epoch.evaluates else "each epoch"
+            what = f"an evaluation at {epoch.site}" if epoch.evaluates else "each epoch of a short run"
             note_change(f"{what} was ended early", may_crash=True)
         return epoch.cut
 

@@ -103,7 +103,7 @@ def _samples_ratio(trial: Trial, optimizer: int) -> float:
     return sum(step.samples for step in trial.at(0)) / max(1, trial.baseline.steps[0].samples)
 
 
-def steps_wanted_alone(trial: Trial) -> int:
+def baseline_steps_wanted(trial: Trial) -> int:
     """Return how far one device must run for its schedule to be compared by samples, or 0 if there is no need."""
     if not (trial.in_step and trial.baseline.steps) or trial.baseline.ending.how != "stopped":
         return 0
