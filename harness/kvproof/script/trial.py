@@ -37,6 +37,10 @@ class Trial(Struct, kw_only=True):
         return [[own[key] for own in by_rank] for key in by_rank[0] if all(key in own for own in by_rank)]
 
     @property
+    def is_replayed(self) -> bool:
+        return self.mirrored or bool(self.baseline.steps)
+
+    @property
     def devices(self) -> int:
         return len(self.ranks)
 

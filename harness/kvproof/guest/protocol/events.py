@@ -1,4 +1,4 @@
-"""What a script does as it trains."""
+"""What a script does as it trains, in the order in which it does it. Each `site` is a line of the script's own code."""
 
 from __future__ import annotations
 
@@ -7,63 +7,101 @@ from typing import Dict
 
 from kvproof.guest.protocol import Message
 
-Sketches = Dict[str, bytes]
+Sketches = Dict[str, bytes]  # by tensor: a few float64 sums, which compare as the tensor would
+
+
+class Routine(Message):
+    """An event of which a script can make any number without getting nearer to a step."""
 
 
 @dataclass
-class Increment(Message):
-    """The gradients around one backward pass."""
+class Forward(Routine):
+    """A call of a model from outside any model."""
 
-    before: Sketches
-    after: Sketches
+    site: str = ""
+    training: bool = True  # it can lead to a gradient
+    samples: int = 0  # the rows of its first input that is data
+    rows: list[int] = field(default_factory=list)  # their digests; none in a replay
+    on_shards: bool = False  # a layer was called while it held only a part of its weight
+    substituted: bool = False  # a replay's own inputs were not the ranks', so it was handed those
+    gap: float | None = None  # the distance of a replay's last activations from the ranks'
+
+
+@dataclass
+class Collective(Routine):
+    name: str
+    site: str = ""
+    group: list[int] = field(default_factory=list)  # its ranks
+    inside: str = ""  # "forward" (a model's call), "backward", or neither
+    shape: list[int] = field(default_factory=list)  # of its first tensor
+    dtype: str = ""
+    of_gradients: bool = False  # its tensor is a weight's gradient, or was computed from some
+
+
+@dataclass
+class LossTerm(Routine):
+    """A gradient near the loss, which shows how many elements the loss is taken over, and with what weights."""
+
+    position: int  # of its operator in the backward pass, by which runs are aligned
+    nonzero: int  # elements
+    weight: float  # the size of each, if they have one size. Else that of the last gradient before it that had
+    total: float  # of the elements' sizes
+    distance: int = 0  # in operators, from a gradient whose elements have one size
+    from_scalar: bool = False
+    site: str = ""  # where the forward pass reduced it to a scalar
+
+
+@dataclass
+class Backward(Routine):
+    """The end of a backward pass."""
+
+    site: str = ""
+    loss: float | None = None
+    library: str = ""  # through which the script called it
+    gradient: Sketches = field(default_factory=dict)  # what it added, before any reduction; only with `Plan.detail`
+
+
+@dataclass
+class Clip(Routine):
+    site: str
+    has_limit: bool  # a finite one
+    gradient: Sketches  # before it
+
+
+@dataclass
+class Save(Routine):
+    site: str
+    path: str
+
+
+@dataclass
+class Load(Routine):
+    site: str
+    path: str
 
 
 @dataclass
 class Update(Message):
-    """One optimizer step, just before its update."""
+    """An optimizer's step, just before it changes the weights."""
 
-    optimizer: int = 0
+    optimizer: int = 0  # counted in the order of their first steps
+    site: str = ""
     rates: list[float | None] = field(default_factory=list)
-    elements: int = 0  # first step only: the trainable numbers that the process holds
-    micro: int = 1  # backward passes
-    micro_due: int = 0  # in a replay, how many it takes to use up the ranks' samples
-    overflowed: bool = False  # the tape had no room for all that the step consumed
-    samples: int = 0
-    rows: list[int] = field(default_factory=list)  # digests of the rows that reached the model
-    losses: list[float | None] = field(default_factory=list)
-    undefined: bool = False  # a loss or a gradient was not finite, and no loss scaler's factor explains it
-    scaler_skips: bool = False  # a loss scaler has told this fused optimizer to make no update
-    counted: list[int] = field(default_factory=list)  # the targets of each mean cross-entropy
-    class_weights: bool = False
-    divisor: float = 1.0  # the constants by which the loss was last divided
-    divisors: list[list[float]] = field(
-        default_factory=list
-    )  # by backward pass: each constant by which a term of the loss is divided
-    curved: bool = False  # a sum over the batch enters the loss through a root, a logarithm, a quotient or the like
-    loss_unread: bool = False  # `divisors` and `curved` are not known
-    shared_a_count: bool = False  # the ranks summed a count before the backward pass, or a replay was given that sum
-    library: str = ""  # through which the script called backward
     gradient: Sketches = field(default_factory=dict)
-    before_clip: Sketches = field(default_factory=dict)
-    clip_is_finite: bool = False
-    clip_micro: int = 0
-    increments: list[Increment] = field(default_factory=list)
-    weights: Sketches = field(default_factory=dict)
-    updated_by_hand: list[str] = field(
-        default_factory=list
-    )  # weights that get a gradient and have moved, though no optimizer holds them
+    weights: Sketches = field(default_factory=dict)  # that are trained; at the first step, all that a model has used
+    unused_weights: Sketches = field(default_factory=dict)  # the called models' others, such as an EMA copy's
     state: Sketches = field(default_factory=dict)
     buffers: Sketches = field(default_factory=dict)
-    sites: dict[str, str] = field(
-        default_factory=dict
-    )  # the script's line for "backward", "clip", "loss", "step" and so on
-    precision: list[str] = field(default_factory=list)
-    dtypes: list[str] = field(default_factory=list)
+    updated_by_hand: list[str] = field(default_factory=list)  # they get a gradient and move, and are in no optimizer
+    elements: int = 0  # first step only: the trainable numbers that the process holds
+    optimized_elements: int = 0  # first step only: those that its optimizers hold
+    differentiated: bool = False  # autograd has run since the step before
+    undefined: bool = False  # a loss or a gradient was not finite, and no loss scaler's factor explains it
+    loss_scale: float = 1.0
+    scaler_skips: bool = False  # a loss scaler has told this fused optimizer to make no update
+    precision: list[str] = field(default_factory=list)  # the dtypes in which the gradient was computed and reduced
+    dtypes: list[str] = field(default_factory=list)  # of the trained weights
     narrow_weights: bool = False  # some are kept in 16 bits, trained or frozen
-    cards: list[str] = field(
-        default_factory=list
-    )  # each that held a weight or a result of the backward pass, by its UUID
-    forward_gap: float | None = None  # in a replay, the distance of its activations from the ranks'
-    forced: bool = False  # in a replay, the model's inputs had to be replaced
-    computes_on_shards: bool = False  # a layer was called while it held only a part of its weight
-    exchanges_activations: bool = False  # with other ranks, in the forward pass
+    cards: list[str] = field(default_factory=list)  # that held a weight or a result of the backward pass, by UUID
+    micro_expected: int = 0  # in a replay, how many micro-batches it takes to use up the ranks' samples
+    overflowed: bool = False  # the tape had no room for all that the step consumed

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .joining import fill, joined_batches, same
+from .joining import Arrangement, arrangement_of, joined_batches, same
 from .tensors import random_state_kept, tensors_in
 
 
@@ -22,7 +22,10 @@ def collated_again(loader: Any, parts: list[Any]) -> Any:
         again = [loader.collate_fn(pickle.loads(samples)) for _, samples in parts]
     if any(not same(*pair) for pair in zip(tensors_in(again), tensors_in(batches))):
         # The collation is random, as with masked tokens: keep its padding, and take the rest from the ranks.
-        for tensor, *pieces in zip(tensors_in(joined), *map(tensors_in, batches)):
-            fill(tensor, pieces)
+        columns = list(zip(tensors_in(joined), *map(tensors_in, batches)))
+        found = (arrangement_of(tensor, pieces) for tensor, *pieces in columns)
+        left_padded = any(each is not None and each.left_padded for each in found)
+        for tensor, *pieces in columns:
+            Arrangement(left_padded=left_padded).fill(tensor, pieces)
     pins = loader.pin_memory and torch.cuda.is_available()  # which may change the batch's type, as it did the ranks'
     return torch.utils.data._utils.pin_memory.pin_memory(joined) if pins else joined

@@ -59,7 +59,6 @@ class Groups:
         wrap(distributed_c10d, "init_process_group", self._init, distributed, device_mesh)
         wrap(distributed_c10d, "new_group", self._new_group, distributed, device_mesh)
         wrap(distributed_c10d, "barrier", self._barrier, distributed)
-        wrap(distributed_c10d, "all_reduce", self._all_reduce, distributed)
         wrap(distributed_c10d, "destroy_process_group", self._destroy, distributed)
         wrap(torch.nn.parallel.DistributedDataParallel, "__init__", self._wrap_model)
         wrap(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", self._noting("comm-hook"))
@@ -109,26 +108,6 @@ class Groups:
         if call.pop("device_ids", None):
             note_change("a barrier's `device_ids` were dropped")
         return original(**call)
-
-    def _all_reduce(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """With no loader, a replay gets the ranks' data only at the model, so what it counts before that is its own.
-
-        Give it the ranks' total of any count, such as that of the tokens by which they divide the loss.
-        """
-        observer, tape, call = self._observer, self._observer.tape, by_name(original, args, kwargs)
-        work, tensor = original(*args, **kwargs), call["tensor"]
-        sums = call.get("op", distributed.ReduceOp.SUM) == distributed.ReduceOp.SUM and work is None
-        if sums and observer.active and not tape.micro and tensor.numel() == 1 and not tensor.requires_grad:
-            key = tape.key("count", source_lines.site())
-            with tape.paused():
-                if tape.recording and float(tensor).is_integer():
-                    tape.put(key, tensor)
-                    observer.seen.shared_a_count = True
-                if isinstance(tape, Reader) and len(tape.ranks) > 1 and tape.dealt == 1 and not tape.has_batches:
-                    for total in tape.get(key)[:1]:
-                        tensor.copy_(total)
-                        observer.seen.shared_a_count = True
-        return work
 
     def _destroy(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._kept.append(distributed.group.WORLD)  # its sockets stay open, so a rank left waiting hangs, as on GPUs

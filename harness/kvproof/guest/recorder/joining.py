@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, MutableMapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from .tensors import signs
+
+_MOST_COMPARED = 4096  # elements of a row, when rows are paired
 
 
-def batch_dimension(pieces: Sequence[Any], shape: Sequence[int]) -> int | None:
+def batch_dimension(pieces: Sequence[Tensor], shape: Sequence[int]) -> int | None:
     """Return the dimension along which the pieces fill `shape`. In the others they may be shorter, as with padding."""
-    if any(piece.dim() != len(shape) for piece in pieces):
+    if not pieces or any(piece.dim() != len(shape) for piece in pieces):
         return None
     sizes = list(zip(*(piece.shape for piece in pieces)))
     for dimension in range(len(shape)):
@@ -21,47 +27,120 @@ def batch_dimension(pieces: Sequence[Any], shape: Sequence[int]) -> int | None:
     return None
 
 
-def blocks(joined: Any, pieces: Sequence[Any], dimension: int, *, left_padded: bool = False) -> Iterator[Any]:
-    """Yield the view of `joined` that stands for each piece."""
-    offset = 0
-    for piece in pieces:
-        index = [
-            slice(full - size, full) if left_padded else slice(size) for size, full in zip(piece.shape, joined.shape)
-        ]
-        index[dimension] = slice(offset, offset + piece.shape[dimension])
-        offset += piece.shape[dimension]
-        yield joined[tuple(index)]
+@dataclass(frozen=True)
+class Arrangement:
+    """Where the ranks' rows lie in one device's tensor. By default they are end to end, and padded on the right."""
 
+    order: Tensor | None = None  # for each of the ranks' rows, end to end, its row on one device
+    left_padded: bool = False
 
-def fill(joined: Any, pieces: Sequence[Any]) -> bool:
-    """Write the pieces into their blocks of `joined`, if they fit, and leave its padding alone."""
-    dimension = batch_dimension(pieces, joined.shape)
-    if dimension is not None:
-        for block, piece in zip(blocks(joined, pieces, dimension), pieces):
+    def rows(self, size: int) -> Tensor | None:
+        """Return `order` for a dimension in which each row takes several places, as when heads are folded into it."""
+        if self.order is None or size % len(self.order):
+            return None
+        return torch.arange(size, device="cpu").view(len(self.order), -1)[self.order].flatten()
+
+    def _end_to_end(self, joined: Tensor, dimension: int) -> Tensor:
+        rows = self.rows(joined.shape[dimension])
+        return joined if rows is None else joined.index_select(dimension, rows.to(joined.device))
+
+    def _blocks(self, joined: Tensor, pieces: Sequence[Tensor], dimension: int) -> Iterator[Tensor]:
+        offset = 0
+        for piece in pieces:
+            sizes = zip(piece.shape, joined.shape)
+            index = [slice(full - size, full) if self.left_padded else slice(size) for size, full in sizes]
+            index[dimension] = slice(offset, offset + piece.shape[dimension])
+            offset += piece.shape[dimension]
+            yield joined[tuple(index)]
+
+    def fill(self, joined: Tensor, pieces: Sequence[Tensor]) -> None:
+        """Write the pieces into their places in `joined`, if they fit, and leave its padding alone."""
+        dimension = batch_dimension(pieces, joined.shape)
+        if dimension is None:
+            return
+        ordered = self._end_to_end(joined, dimension)
+        for block, piece in zip(self._blocks(ordered, pieces, dimension), pieces):
             block.copy_(piece)
-    return dimension is not None
+        rows = self.rows(joined.shape[dimension])
+        if rows is not None:
+            joined.index_copy_(dimension, rows.to(joined.device), ordered)
+
+    def gap(self, joined: Tensor, pieces: Sequence[Tensor]) -> float:
+        """Return the relative distance of `joined` from the pieces, which is 1 at most, and if they do not fit."""
+        dimension = batch_dimension(pieces, joined.shape)
+        if dimension is None:
+            return 1.0
+        return distance(list(self._blocks(self._end_to_end(joined, dimension), pieces, dimension)), pieces)
 
 
-def same(first: Any, second: Any) -> bool:
+def _plain(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu()
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double().nan_to_num(0, 0, 0)
+
+
+def distance(tensors: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    size = error = 0.0
+    for own, other in zip(tensors, expected):
+        if own.shape != other.shape:
+            return 1.0
+        if not (own.is_floating_point() or own.is_complex() or same(own, other)):
+            return 1.0
+        other = _plain(other)
+        size, error = size + float(other.square().sum()), error + float((_plain(own) - other).square().sum())
+    return float(min(1.0, (error / max(size, 1e-300)) ** 0.5))
+
+
+def _paired_rows(joined: Tensor, pieces: Sequence[Tensor], dimension: int, *, left_padded: bool) -> Tensor:
+    """Pair rows by sorting both sides on a random projection of the part that no padding has changed."""
+    common = [min(sizes) for sizes in zip(*(piece.shape for piece in pieces))]
+
+    def projected(tensor: Tensor) -> Tensor:
+        for other, size in enumerate(common):
+            if other != dimension:
+                tensor = tensor.narrow(other, tensor.shape[other] - size if left_padded else 0, size)
+        rows = _plain(tensor.movedim(dimension, 0)).unsqueeze(-1).flatten(1)
+        rows = rows[:, :: rows.shape[1] // _MOST_COMPARED + 1]
+        return (rows * signs(rows.shape[1]) * torch.arange(2, rows.shape[1] + 2, device="cpu").log()).sum(1)
+
+    order = torch.empty(joined.shape[dimension], dtype=torch.int64, device="cpu")
+    order[torch.cat([projected(piece) for piece in pieces]).argsort(stable=True)] = projected(joined).argsort(stable=True)
+    return order
+
+
+def arrangement_of(joined: Tensor, pieces: Sequence[Tensor]) -> Arrangement | None:
+    """Find how `joined` is made of the pieces' rows, to within rounding, if it is."""
+    dimension = batch_dimension(pieces, joined.shape)
+    if dimension is None:
+        return None
+    close = max(1e-4, 4 * torch.finfo(joined.dtype).eps) if joined.is_floating_point() else 1e-4
+    for reordered in (False, True):
+        for left in (False, True):
+            found = Arrangement(_paired_rows(joined, pieces, dimension, left_padded=left) if reordered else None, left)
+            if found.gap(joined, pieces) <= close:
+                return found
+    return None
+
+
+def same(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype or first.layout != torch.strided:
         return False
     second = second.to(first.device)
     return bool(((first == second) | ((first != first) & (second != second))).all())
 
 
-def concatenated(pieces: Sequence[Any], *, like: Any) -> Any:
-    """Return the pieces end to end, on the device of `like`, or None if their shapes forbid it."""
-    if len(pieces) == 1:
-        return pieces[0].to(like.device)
+def concatenated(pieces: Sequence[Tensor], *, like: Tensor) -> Tensor | None:
+    """Return the pieces end to end, as a stand-in for `like`, or None if their shapes forbid it."""
     dimension = batch_dimension(pieces, like.shape) or 0
-    rest = {(*piece.shape[:dimension], *piece.shape[dimension + 1 :], piece.dim()) for piece in pieces}
-    return torch.cat(list(pieces), dimension).to(like.device) if len(rest) == 1 and pieces[0].dim() else None
+    rest = {(*piece.shape[:dimension], *piece.shape[dimension + 1 :], piece.dim(), piece.dtype) for piece in pieces}
+    if len(rest) > 1 or not pieces[0].dim() or pieces[0].dtype != like.dtype:
+        return None
+    return torch.cat(list(pieces), dimension).to(like.device)
 
 
 def joined_batches(batches: Sequence[Any]) -> Any:
     """Join batches leaf by leaf, as the default collation would have. Raises if their shapes differ."""
     first = batches[0]
-    if isinstance(first, torch.Tensor):
+    if isinstance(first, Tensor):
         return torch.cat(list(batches)) if first.dim() else first
     if isinstance(first, MutableMapping):
         joined = copy.copy(first)

@@ -8,60 +8,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from kvproof.guest.protocol.events import Increment
+from kvproof.guest.protocol.events import Routine, Sketches
 from kvproof.guest.protocol.script import Plan
 
 from . import cards
 from .channel import Channel
 from .tape import Reader, Tape, Writer
-from .tensors import state_sketch, unwatched
+from .joining import Arrangement
+from .tensors import address, dtype_name, state_sketch, unwatched
 from .weights import Models
 
 
+_PRECISIONS = (torch.float16, torch.bfloat16, torch.float32)
+_MOST_EVENTS = 1 << 16  # of one window, so that a script that never steps fills no memory
+
+
 @dataclass
-class Seen:
-    """What has been noticed since the last optimizer step. It travels with that step's report."""
+class Window:
+    """What has been noticed since the last optimizer step. `Update` says what most of it means."""
 
-    samples: int = 0  # rows that reached the model
-    rows: list[int] = field(default_factory=list)
-    losses: list[float | None] = field(default_factory=list)
-    undefined: bool = False  # a loss or a gradient was not finite, and no loss scaler's factor explains it
-    increments: list[Increment] = field(default_factory=list)
-    before_clip: dict[str, bytes] = field(default_factory=dict)
-    clip_is_finite: bool = False
-    clip_micro: int = 0  # backward passes before the first clipping
-    sites: dict[str, str] = field(default_factory=dict)
+    differentiated: bool = False
+    undefined: bool = False
+    loss_scale: float = 1.0
     precision: list[str] = field(default_factory=list)
-    cards: list[str] = field(default_factory=list)  # that held a weight or a result of the backward pass
-    counted: list[int] = field(default_factory=list)  # targets that a mean cross-entropy did not ignore
-    class_weights: bool = False
-    divisor: float = 1.0  # the constants by which the loss was last divided
-    divisors: list[list[float]] = field(default_factory=list)
-    curved: bool = False
-    loss_unread: bool = False
-    library: str = ""  # through which the script called backward
-    buffers: dict[str, bytes] = field(default_factory=dict)
-    shared_a_count: bool = False  # whole numbers were summed over the ranks before the first backward pass
-    forward_gap: float | None = None
-    forced: bool = False  # the model's inputs had to be replaced
-    computes_on_shards: bool = False
-    exchanges_activations: bool = False
-
-
-def share_passes(earlier: Seen, later: Seen) -> Seen:
-    """Describe a step that makes no pass of its own, as when a second optimizer uses the first one's gradients."""
-    return replace(
-        earlier,
-        rows=[],
-        increments=[],
-        buffers={},
-        sites={**earlier.sites, **later.sites},
-        precision=sorted({*earlier.precision, *later.precision}),
-        before_clip={**later.before_clip, **earlier.before_clip},
-        clip_is_finite=earlier.clip_is_finite or later.clip_is_finite,
-        clip_micro=0,
-    )
+    cards: list[str] = field(default_factory=list)
+    buffers: Sketches = field(default_factory=dict)
+    gradients: set[int] = field(default_factory=set)  # the addresses of gradients, and of what was made from them
+    events: int = 0
 
 
 class Observer:
@@ -75,13 +50,13 @@ class Observer:
         elif plan.role == "replay":
             self.tape = Reader(folder / "tape", plan.replayed, plan.baseline_micro_batches, self.channel)
         self.models = Models()
-        self.seen = Seen()
+        self.window = Window()
+        self.arrangement = Arrangement()  # of the ranks' rows, in the model that a replay is calling
         self.model_depth = 0
         self.in_backward = False
         self.evaluations = 0  # calls of a model that cannot lead to a gradient
         self.trainings = 0
         self.operations = 0
-        self.differentiated = False  # autograd has run since the last step
         self.before_update: list[Callable[[Any], None]] = []  # each gets the optimizer, and may log events of its step
         self._begun = -1
 
@@ -98,29 +73,45 @@ class Observer:
         """Whether what the script does now may bear on a gradient."""
         return self.tape.listening and bool(self.models.optimizers)
 
-    def note_card(self, tensor: Any) -> None:
+    def log(self, event: Routine) -> None:
+        self.window.events += 1
+        if self.window.events <= _MOST_EVENTS:
+            self.channel.send(event)
+
+    def note_gradient(self, tensor: Tensor) -> None:
+        if address(tensor):
+            self.window.gradients.add(address(tensor))
+
+    def is_gradient(self, tensor: Tensor) -> bool:
+        return tensor.is_floating_point() and address(tensor) in self.window.gradients
+
+    def note_precision(self, tensor: Tensor) -> None:
+        if tensor.dtype in _PRECISIONS and dtype_name(tensor) not in self.window.precision:
+            self.window.precision.append(dtype_name(tensor))
+
+    def note_card(self, tensor: Tensor) -> None:
         if tensor.is_cuda:
             card = cards.identity(tensor.get_device())
-            if card not in self.seen.cards:
-                self.seen.cards.append(card)
+            if card not in self.window.cards:
+                self.window.cards.append(card)
 
     def begin_step(self) -> None:
         """Hand the weights from the ranks to the replay, just before a step first uses them."""
-        tape: Any = self.tape
+        tape = self.tape
         if self._begun != tape.window:
             self._begun = tape.window
             with tape.paused(), unwatched():
-                if tape.recording and (self.plan.rank == 0 or self._is_sharded()):
+                if isinstance(tape, Writer) and tape.recording and (self.plan.rank == 0 or self._is_sharded()):
                     tape.put_weights(self.models.snapshot())
                 if tape.recording and tape.window == 0:  # a forward pass may rightly move them apart
                     fixed = self.models.fixed().items()
                     buffers = {name: each for name, each in fixed if not isinstance(each, torch.nn.Parameter)}
-                    self.seen.buffers = {name: state_sketch(each) for name, each in buffers.items()}
+                    self.window.buffers = {name: state_sketch(each) for name, each in buffers.items()}
                 self.take_weights()
 
     def take_weights(self) -> None:
         if isinstance(self.tape, Reader):
-            self.models.restore(self.tape.get_weights(), nudge=self.plan.perturb)
+            self.models.restore(self.tape.get_weights(), perturb=self.plan.perturb)
 
     def _is_sharded(self) -> bool:
         return any(hasattr(tensor, "full_tensor") for tensor in self.models.state().values())

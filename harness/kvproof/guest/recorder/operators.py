@@ -1,22 +1,27 @@
-"""Watches torch's operators: random draws, collectives, and the precision in which gradients are computed."""
+"""Watches torch's operators: random draws, collectives, and the gradients that autograd computes."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as distributed
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kvproof.guest.protocol.events import Collective
+
 from . import source_lines
-from .joining import fill
+from .loss_terms import LossTerms
 from .observer import Observer
-from .tensors import tensors_in
+from .tensors import dtype_name, tensors_in
 
 _MOST_DRAWN_ELEMENTS = 1 << 27
-_MOST_METRICS = 32
-_LOW_PRECISION = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
 
 
 @functools.lru_cache(maxsize=None)
@@ -28,9 +33,15 @@ def _kind(operator: Any) -> str:
     return "random" if torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()) and not fused else ""
 
 
-def _differentiating() -> bool:
-    """Say whether autograd is running, as it also is under `torch.autograd.grad`."""
-    return bool(torch._C._current_graph_task_id() >= 0)
+def _group_of(arguments: Any) -> list[int]:
+    """A collective names its group by the object, or a functional one by its last argument."""
+    for each in reversed(arguments):
+        with contextlib.suppress(RuntimeError, ValueError, KeyError):
+            if isinstance(each, torch.ScriptObject):
+                return list(distributed.get_process_group_ranks(distributed.ProcessGroup.unbox(each)))
+            if isinstance(each, str):
+                return list(distributed.get_process_group_ranks(torch._C._distributed_c10d._resolve_process_group(each)))
+    return []
 
 
 class Operators(TorchDispatchMode):
@@ -39,6 +50,7 @@ class Operators(TorchDispatchMode):
     def __init__(self, observer: Observer) -> None:
         super().__init__()
         self._observer, self._tape = observer, observer.tape
+        self._terms = LossTerms()
         self._collectives = itertools.count(1)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -47,10 +59,12 @@ class Operators(TorchDispatchMode):
         if kind == "collective" and self._tape.listening:
             self._note_collective(str(operator).split(".")[1].strip("_"), args)
         result = operator(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and (observer.in_backward or _differentiating()) and result.dim():
-            observer.differentiated = True
-            self._note_precision(result)
-            observer.note_card(result)
+        with torch._C.DisableTorchFunction():
+            if torch._C._current_graph_task_id() >= 0:  # as under `torch.autograd.grad` too
+                self._note_gradient(args, result)
+            elif self._tape.listening:
+                self._terms.outside_autograd(result)
+                self._note_use(args, result)
         if kind == "random" and observer.active and (self._tape.recording or self._tape.replaying):
             name = str(operator).split(".")[1]
             key = self._tape.key("draw", name, source_lines.site(), torch.is_grad_enabled())
@@ -58,36 +72,44 @@ class Operators(TorchDispatchMode):
                 if name == "native_dropout":
                     self._follow(key, name, result[1])
                     result[0].copy_(args[0] * result[1] / (1 - args[1]) if args[2] and args[1] < 1 else result[0])
-                elif type(result) is torch.Tensor and not result.is_meta:
+                elif type(result) is Tensor and not result.is_meta:
                     self._follow(key, name, result)
         return result
 
-    def _note_precision(self, tensor: Any) -> None:
-        name, precision = _LOW_PRECISION.get(tensor.dtype), self._observer.seen.precision
-        if name and name not in precision:
-            precision.append(name)
+    def _note_gradient(self, arguments: Any, result: Any) -> None:
+        observer = self._observer
+        if isinstance(result, Tensor) and result.dim():
+            observer.window.differentiated = True
+            observer.note_precision(result)
+            observer.note_card(result)
+        if observer.active and observer.plan.role != "baseline":
+            term = self._terms.follow(arguments, result)
+            if term:
+                observer.log(term)
+
+    def _note_use(self, arguments: Any, result: Any) -> None:
+        """Note which weights the first step computes with, and what the script computes from gradients."""
+        observer = self._observer
+        if observer.model_depth and not self._tape.window:
+            observer.models.note_use(tensors_in(arguments, depth=2))
+        elif observer.window.gradients and not observer.model_depth and isinstance(result, Tensor):
+            if result.numel() > 1 and any(map(observer.is_gradient, tensors_in(arguments, depth=2))):
+                observer.note_gradient(result)
 
     def _note_collective(self, name: str, args: Any) -> None:
         observer, site = self._observer, source_lines.site()
         note = f"{name} number {next(self._collectives)}" + (f", from {site}" if site else "")
         observer.channel.note_collective(note)
-        carried = [tensor for tensor in tensors_in(args, depth=3) if tensor.is_floating_point() and tensor.numel() > 1]
-        if any(tensor.dim() > 1 for tensor in carried):  # FSDP's weights and batch statistics travel flat
-            passes_on = name in ("send", "recv") and not self._tape.micro
-            observer.seen.exchanges_activations |= passes_on or (observer.model_depth > 0 and name != "broadcast")
-        if carried and "reduce" in name:
-            if observer.in_backward or self._is_gradient(carried[0]):
-                self._note_precision(carried[0])
-                observer.seen.sites["reduction" if observer.in_backward else "manual reduction"] = site
-        elif carried and "gather" in name and not observer.model_depth and not observer.in_backward:
-            observer.seen.sites["gather"] = site
+        inside = "backward" if observer.in_backward else "forward" if observer.model_depth else ""
+        event = Collective(name, site, _group_of(args), inside)
+        for tensor in tensors_in(args, depth=3)[:1]:
+            event.shape, event.dtype = list(tensor.shape), dtype_name(tensor)
+            event.of_gradients = observer.is_gradient(tensor)
+            if "reduce" in name and tensor.numel() > 1 and (observer.in_backward or event.of_gradients):
+                observer.note_precision(tensor)
+        observer.log(event)
 
-    def _is_gradient(self, tensor: Any) -> bool:
-        """Tell a gradient, or a buffer of several, from a metric."""
-        gradients = [each.grad for each in self._observer.models.trained().values() if each.grad is not None]
-        return any(tensor.shape == each.shape for each in gradients) or tensor.numel() > _MOST_METRICS
-
-    def _follow(self, key: Any, name: str, drawn: Any) -> None:
+    def _follow(self, key: Any, name: str, drawn: Tensor) -> None:
         """Record a draw, or overwrite it with the ranks' draws."""
         if drawn.numel() > _MOST_DRAWN_ELEMENTS or drawn.requires_grad:
             return
@@ -101,4 +123,4 @@ class Operators(TorchDispatchMode):
             return
         if name == "randperm":  # each rank permutes its own rows
             pieces = [piece + sum(map(len, pieces[:position])) for position, piece in enumerate(pieces)]
-        fill(drawn, pieces)
+        self._observer.arrangement.fill(drawn, pieces)

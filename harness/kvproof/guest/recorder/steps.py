@@ -1,4 +1,4 @@
-"""Watches backward passes, clipping and optimizer steps, and reports each step."""
+"""Logs each optimizer step, and ends the script after the last that was asked for."""
 
 from __future__ import annotations
 
@@ -6,34 +6,33 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from kvproof.guest.protocol.events import Increment, Update
+from kvproof.guest.protocol.events import Sketches, Update
 from kvproof.guest.protocol.script import Ending, Occurrence
 
-from . import source_lines
+from . import checkpoints, source_lines
+from .backward import BackwardPasses
 from .hand_updates import HandUpdates
 from .loaders import Loaders
-from .loss import Structure, last_divisor
-from .observer import Observer, Seen, share_passes
-from .patching import by_name, wrap
-from .tensors import number, sketch, state_sketch, tensors_in, unwatched, whole
+from .observer import Observer, Window
+from .patching import wrap
+from .tape import Reader
+from .tensors import dtype_name, gradient_sketches, number, state_sketch, unwatched, whole
 from .weights import is_narrow_weight
 
-_GRADIENT_WIDTH = 64
 _HARMLESS_SCALE = 2.0**32  # a smaller one overflows no sound gradient in float32 or bfloat16, whose range is 2**128
-_MOST_BACKWARD_PASSES = 1024  # in one window; a script that makes more is taken never to step
+_LARGE = 1 << 20  # elements
 
 
-def _gradients(parameters: dict[str, Any], *, scale: float = 1.0) -> dict[str, bytes]:
-    with unwatched():
-        present = {name: tensor.grad for name, tensor in parameters.items() if tensor.grad is not None}
-        return {name: sketch(gradient, width=_GRADIENT_WIDTH, scale=scale) for name, gradient in present.items()}
+def _sketches(tensors: dict[str, Tensor]) -> Sketches:
+    return {name: state_sketch(tensor) for name, tensor in tensors.items()}
 
 
-def _is_undefined(loss: Any) -> bool:
-    """A loss scaler's factor can make a float16 loss infinite, but never a NaN."""
-    return bool((loss.isnan() if loss.dtype == torch.float16 else ~loss.isfinite()).any())
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 class Steps:
@@ -41,105 +40,43 @@ class Steps:
         self._observer, self._loaders, self._tape = observer, loaders, observer.tape
         self._depth = 0  # an optimizer may step another inside its own step
         self._stepped: list[int] = []
-        self._last: Seen | None = None
+        self._withheld: list[tuple[Tensor, Tensor | None]] = []  # weights and their gradients
+        self._narrow_weights = False
         self._hand_updates = HandUpdates(observer)
+        BackwardPasses(observer, loaders, self._hand_updates)
+        checkpoints.watch(observer)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
-        wrap(torch.autograd, "backward", self._backward)
-        wrap(torch.Tensor, "backward", self._tensor_backward)
-        for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
-            wrap(torch.nn.utils, name, self._clip, torch.nn.utils.clip_grad, needed_by=())
         amp = torch.amp if hasattr(torch.amp, "GradScaler") else torch.cuda.amp
         wrap(amp, "GradScaler._maybe_opt_step", self._step_unless_overflowed, needed_by=("equivalence.gradient",))
 
-    def _tensor_backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        # The method would switch the function modes off, and a checkpoint's second forward pass needs them.
-        call = by_name(original, args, kwargs)
-        torch.autograd.backward(call.pop("self"), call.pop("gradient", None), **call)
-
-    def _backward(self, original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
-        observer, seen = self._observer, self._observer.seen
-        if observer.in_backward or not self._tape.listening:
-            return original(tensors, *args, **kwargs)
-        if self._tape.micro >= _MOST_BACKWARD_PASSES:
-            self._loaders.list_epochs()
-            observer.channel.end(
-                Ending("stalled", f"{_MOST_BACKWARD_PASSES} backward passes", site=source_lines.site())
-            )
-        detailed = observer.plan.detail and self._tape.replaying
-        structures = []
-        with self._tape.paused(), unwatched():
-            seen.sites["backward"], seen.library = source_lines.site(), source_lines.calling_library()
-            for loss in tensors_in(tensors)[:1]:
-                seen.losses.append(number(loss.detach()))
-                seen.undefined |= seen.losses[-1] is None and _is_undefined(loss.detach())
-                seen.divisor = last_divisor(loss)
-                structures.append(Structure(loss))
-            before = _gradients(observer.models.trained()) if detailed else {}
-        observer.in_backward = True
-        try:
-            original(tensors, *args, **kwargs)
-        finally:
-            observer.in_backward = False
-            for structure in structures:
-                structure.close()
-                seen.divisors.append(structure.divisors)
-                seen.curved |= structure.curved
-                seen.loss_unread |= structure.unread
-        with self._tape.paused():
-            if detailed:
-                seen.increments.append(Increment(before, _gradients(observer.models.trained())))
-        self._loaders.note_backward()
-        self._tape.next_micro()
-        self._hand_updates.note_backward()
-        self._tape.align_randomness("after backward")
-
-    def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        seen, observer = self._observer.seen, self._observer
-        listening = observer.active and observer.plan.role != "baseline"
-        with self._tape.paused():
-            if listening:
-                chosen = {id(tensor) for tensor in parameters}
-                trained = observer.models.trained().items()
-                fresh = {
-                    name: tensor for name, tensor in trained if id(tensor) in chosen and name not in seen.before_clip
-                }
-                if not seen.before_clip:
-                    seen.clip_micro = self._tape.micro
-                seen.before_clip.update(_gradients(fresh))
-                seen.clip_is_finite |= number(next(iter([*args, *kwargs.values()]), None)) is not None
-                seen.sites.setdefault("clip", source_lines.site())
-            return original(parameters, *args, **kwargs)
-
     def _step_unless_overflowed(
-        self, original: Callable[..., Any], scaler: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any
+        self, original: Callable[..., Any], scaler: Any, optimizer: Optimizer, state: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """A loss scaler skips a step on overflow, which need not strike a replay's larger batch at the same time."""
-        tape: Any = self._tape
-        window, result = tape.window, None
-        if not tape.replaying:
-            result = original(scaler, optimizer, state, *args, **kwargs)
-        else:
-            ranks_skipped = tape.micro < tape.micro_due
+        tape, window, number_of_window = self._tape, self._observer.window, self._tape.window
+        window.loss_scale = scaler.get_scale()
+        if isinstance(tape, Reader):
+            ranks_skipped = tape.micro < tape.micro_expected
             for found in state["found_inf_per_device"].values():  # so that its factor stays the ranks'
                 found.fill_(ranks_skipped)
             result = None if ranks_skipped else optimizer.step(*args, **kwargs)
-        if tape.window == window:  # skipped, and what was clipped is thrown away
-            self._observer.seen.before_clip = {}
-            self._note_skipped_gradient(optimizer, scaler.get_scale())
-            detail = "undefined" if self._observer.seen.undefined else ""
-            self._observer.channel.send(Occurrence("scaler-skip", source_lines.site(), window, detail))
+        else:
+            result = original(scaler, optimizer, state, *args, **kwargs)
+        if tape.window == number_of_window:
+            self._note_skipped_gradient(optimizer)
+            detail = "undefined" if window.undefined else ""
+            self._observer.channel.send(Occurrence("scaler-skip", source_lines.site(), tape.window, detail))
         return result
 
-    def _note_skipped_gradient(self, optimizer: Any, scale: float) -> None:
-        seen = self._observer.seen
-        if "float16" not in seen.precision and scale < _HARMLESS_SCALE:
-            gradients = [tensor.grad for group in optimizer.param_groups for tensor in group["params"]]
+    def _note_skipped_gradient(self, optimizer: Optimizer) -> None:
+        window = self._observer.window
+        if "float16" not in window.precision and window.loss_scale < _HARMLESS_SCALE:
             with self._tape.paused(), unwatched():
-                seen.undefined |= not all(whole(each).isfinite().all() for each in gradients if each is not None)
+                gradients = [tensor.grad for tensor in _parameters(optimizer)]
+                window.undefined |= not all(whole(each).isfinite().all() for each in gradients if each is not None)
 
-    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self._depth += 1
         if self._depth > 1 or not self._tape.listening:
             return None
@@ -157,10 +94,19 @@ class Steps:
             return args, {**kwargs, "closure": closure_then_report}
         return (args[0], closure_then_report, *args[2:]), kwargs
 
+    def _withhold_large_gradients(self, optimizer: Optimizer) -> None:
+        """A replay gets the ranks' weights next, so it needs no state for an update. torch's own optimizers skip it."""
+        if type(optimizer).step.__module__.startswith("torch.optim.") and not isinstance(optimizer, torch.optim.LBFGS):
+            self._withheld = [(each, each.grad) for each in _parameters(optimizer) if each.numel() >= _LARGE]
+            for weight, _ in self._withheld:
+                weight.grad = None
+
     def _after_step(self, *_: Any) -> None:
         self._depth -= 1
         if self._depth or not self._tape.listening:
             return
+        while self._withheld:
+            weight, weight.grad = self._withheld.pop()
         plan = self._observer.plan
         if self._tape.window >= plan.steps:
             if plan.role != "rank" or not self._loaders.go_on_to_next_epoch():
@@ -171,55 +117,63 @@ class Steps:
             self._observer.take_weights()
         self._tape.align_randomness("after step")
 
-    def _report(self, optimizer: Any) -> None:
-        observer, tape = self._observer, self._tape
+    def _report(self, optimizer: Optimizer) -> None:
+        observer, tape, window = self._observer, self._tape, self._observer.window
         if id(optimizer) not in self._stepped:
             self._stepped.append(id(optimizer))
         if not any(optimizer is known for known in observer.models.optimizers):
             observer.models.optimizers.append(optimizer)
-        observer.seen.sites["step"] = source_lines.site()
-        if self._last and not (tape.micro or observer.differentiated):
-            observer.seen = share_passes(self._last, observer.seen)
-        self._last, observer.differentiated = observer.seen, False
+        update = Update(self._stepped.index(id(optimizer)), source_lines.site())
         with tape.paused(), unwatched():
-            report = self._measure(optimizer) if observer.plan.role != "baseline" else {}
+            update.rates = [number(group.get("lr")) for group in optimizer.param_groups]
+            if observer.plan.role != "baseline":
+                self._measure_gradient(optimizer, update)
+            if observer.plan.role == "rank":
+                self._measure_replica(optimizer, update)
             if tape.window == 0:
-                report.update(elements=observer.models.elements())
-            rates = [number(group.get("lr")) for group in optimizer.param_groups]
+                update.elements = observer.models.elements()
+                update.optimized_elements = sum(each.numel() for each in observer.models.trained().values())
             for report_on in observer.before_update:
                 report_on(optimizer)
-            report.update(vars(observer.seen), rates=rates, micro=tape.micro)
-            report.update(micro_due=getattr(tape, "micro_due", 0), overflowed=getattr(tape, "overflowed", False))
+            update.differentiated, update.undefined = window.differentiated, window.undefined
+            update.precision, update.cards, update.loss_scale = window.precision, window.cards, window.loss_scale
+            update.buffers, update.overflowed = window.buffers, tape.overflowed
+            if isinstance(tape, Reader):
+                update.micro_expected = tape.micro_expected
+                self._withhold_large_gradients(optimizer)
             tape.next_window()
-        observer.channel.send(Update(optimizer=self._stepped.index(id(optimizer)), **report))
-        observer.seen = Seen()
+        observer.channel.send(update)
+        observer.window = Window()
 
-    def _measure(self, optimizer: Any) -> dict[str, Any]:
+    def _measure_gradient(self, optimizer: Optimizer, update: Update) -> None:
+        observer = self._observer
+        parameters = observer.models.trained(optimizer)
+        scale = number(getattr(optimizer, "grad_scale", None))  # a fused optimizer unscales for itself
+        observer.window.loss_scale = scale or observer.window.loss_scale
+        if hasattr(optimizer, "found_inf"):
+            self._note_skipped_gradient(optimizer)
+        if self._tape.window == 0:
+            self._narrow_weights = any(map(is_narrow_weight, observer.models.state().values()))
+        update.gradient = gradient_sketches(parameters, scale=1 / (scale or 1.0))
+        update.scaler_skips = bool(number(getattr(optimizer, "found_inf", None)))
+        update.dtypes = sorted(set(map(dtype_name, parameters.values())))
+        update.narrow_weights = self._narrow_weights or any(map(is_narrow_weight, parameters.values()))
+        for tensor in parameters.values():
+            observer.note_card(tensor)
+
+    def _measure_replica(self, optimizer: Optimizer, update: Update) -> None:
         models = self._observer.models
         parameters = models.trained(optimizer)
-        scale = number(getattr(optimizer, "grad_scale", None)) or 1.0  # a fused optimizer unscales for itself
-        if hasattr(optimizer, "found_inf"):
-            self._note_skipped_gradient(optimizer, scale)
-        report: dict[str, Any] = {
-            "gradient": _gradients(parameters, scale=1 / scale),
-            "scaler_skips": bool(number(getattr(optimizer, "found_inf", None))),
-            "dtypes": sorted({str(tensor.dtype).rpartition(".")[2] for tensor in parameters.values()}),
-            "narrow_weights": any(map(is_narrow_weight, models.state().values())),
+        state = {
+            f"{key} of {name}": value if isinstance(value, Tensor) else torch.tensor(value)
+            for name, tensor in parameters.items()
+            for key, value in optimizer.state.get(tensor, {}).items()
+            if isinstance(value, (Tensor, int, float))
         }
-        for tensor in parameters.values():
-            self._observer.note_card(tensor)
-        if self._observer.plan.role == "rank":
-            state = {
-                f"{key} of {name}": value if isinstance(value, torch.Tensor) else torch.tensor(value)
-                for name, tensor in parameters.items()
-                for key, value in optimizer.state.get(tensor, {}).items()
-                if isinstance(value, (torch.Tensor, int, float))
-            }
-            fixed = models.fixed() if self._tape.window == 0 else {}
-            frozen = {name: tensor for name, tensor in fixed.items() if isinstance(tensor, torch.nn.Parameter)}
-            frozen.update(models.left_to_others())
-            for part, tensors in {"weights": {**parameters, **frozen}, "state": state}.items():
-                report[part] = {name: state_sketch(tensor) for name, tensor in tensors.items()}
-            loose, report["updated_by_hand"] = self._hand_updates.at_step()
-            report["weights"].update(loose)
-        return report
+        fixed = {name: each for name, each in models.fixed().items() if isinstance(each, torch.nn.Parameter)}
+        shared_out = {name: each for name, each in models.left_to_others().items() if models.is_used(each)}
+        used = {name: each for name, each in fixed.items() if self._tape.window == 0 and models.is_used(each)}
+        loose, update.updated_by_hand = self._hand_updates.at_step()
+        update.weights = {**_sketches({**parameters, **used, **shared_out}), **loose}
+        update.unused_weights = _sketches({name: each for name, each in fixed.items() if not models.is_used(each)})
+        update.state = _sketches(state)

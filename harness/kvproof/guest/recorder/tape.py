@@ -14,7 +14,8 @@ import pickle
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Optional, Tuple
 
 import torch
 
@@ -24,17 +25,28 @@ from .tensors import pickled, random_state, set_random_state
 WINDOW_MAX_BYTES = 512 << 20
 _WINDOWS_AHEAD = 2
 
+Key = Tuple[object, ...]
+Parts = Tuple[Optional[bytes], ...]  # a batch and its samples, pickled
+
+
+@dataclass
+class _Window:
+    events: dict[tuple[int, Key], bytes]  # by micro-batch and key
+    batches: dict[Key, list[Parts | None]]
+    micro: int
+
 
 class Tape:
     """The tape of a process that neither records nor replays."""
 
     recording = False
     replaying = False
+    overflowed = False
 
     def __init__(self) -> None:
         self.window = 0  # optimizer steps so far
         self.micro = 0  # backward passes in this window
-        self._counts: collections.Counter[Any] = collections.Counter()
+        self._counts: collections.Counter[Key] = collections.Counter()
         self._pauses = 0
         self._owner = threading.get_ident()
         os.register_at_fork(after_in_child=self.stop_listening)  # such as a loader's worker
@@ -62,14 +74,14 @@ class Tape:
         finally:
             self._pauses -= counts
 
-    def key(self, *parts: Any) -> tuple[Any, ...]:
+    def key(self, *parts: object) -> Key:
         self._counts[parts] += 1
         return (*parts, self._counts[parts])
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Key, value: object) -> None:
         """Record a copy of `value`."""
 
-    def get(self, key: Any) -> list[Any]:
+    def get(self, key: Key) -> list[Any]:
         """Return what each replayed rank recorded under this key, leaving out those that recorded nothing."""
         return []
 
@@ -91,10 +103,9 @@ class Writer(Tape):
         super().__init__()
         self.recording = True
         self._folder, self._rank, self._channel = folder, rank, channel
-        self._events: dict[Any, bytes] = {}
-        self._batches: dict[Any, list[Any]] = {}
+        self._events: dict[tuple[int, Key], bytes] = {}
+        self._batches: dict[Key, list[Parts | None]] = {}
         self._bytes = 0
-        self.overflowed = False
 
     def _has_room(self, size: int) -> bool:
         fits = self._bytes + size <= WINDOW_MAX_BYTES
@@ -102,18 +113,18 @@ class Writer(Tape):
         self.overflowed |= not fits
         return fits
 
-    def put(self, key: Any, value: Any) -> None:
+    def put(self, key: Key, value: object) -> None:
         with self.paused():
             content = pickled(value)
         if content is not None and self._has_room(len(content)):
             self._events[self.micro, key] = content
 
-    def put_batch(self, source: Any, parts: tuple[bytes | None, ...] | None) -> None:
+    def put_batch(self, source: Key, parts: Parts | None) -> None:
         """Add a loader's batch, or None for the end of its epoch."""
         if self._has_room(sum(len(part or b"") for part in parts or ())):
             self._batches.setdefault(source, []).append(parts)
 
-    def forget_batches(self, source: Any) -> None:
+    def forget_batches(self, source: Key) -> None:
         self._bytes -= sum(len(part or b"") for parts in self._batches.pop(source, []) for part in parts or ())
 
     def align_randomness(self, place: str) -> None:
@@ -136,42 +147,60 @@ class Writer(Tape):
             self._publish("weights", weights, torch.save)
 
     def next_window(self) -> None:
-        window = {"events": self._events, "batches": self._batches, "micro": self.micro}
+        window = _Window(self._events, self._batches, self.micro)
         self._publish(f"rank{self._rank}", window, pickle.dump)
         self._events, self._batches, self._bytes = {}, {}, 0
         super().next_window()
 
 
+@dataclass(frozen=True)
+class Dealing:
+    """Which of the ranks' micro-batches make up each one of a replay."""
+
+    share: int  # how many
+    by_rank: bool = False  # all of one rank's come before the next one's, as when a joined batch is cut up
+
+
 class Reader(Tape):
     """Gives each micro-batch of the replay its share of the ranks' micro-batches.
 
-    That is one from each rank, unless the script accumulates over more micro-batches when it is alone.
+    That is one from each rank, unless the script accumulates over more micro-batches on one device, or cuts its batch.
     """
 
     replaying = True
 
-    def __init__(self, folder: Path, ranks: list[int], micro_alone: int, channel: Channel) -> None:
+    def __init__(self, folder: Path, ranks: list[int], baseline_micro_batches: int, channel: Channel) -> None:
         super().__init__()
-        self._folder, self.ranks, self._micro_alone, self._channel = folder, ranks, micro_alone, channel
+        self._folder, self.ranks, self._channel = folder, ranks, channel
+        self._baseline_micro_batches = baseline_micro_batches
         self._loaded = -1
-        self._windows: list[Any] = []
-        self._queues: dict[Any, collections.deque[Any]] = {}
-        self._share = len(ranks)
+        self._windows: list[_Window] = []
+        self._queues: dict[Key, collections.deque[list[Parts]]] = {}
+        self._share = len(ranks)  # of the loader's batches
+        self._cuts = False  # the script makes several backward passes from one batch
+        self.dealing = Dealing(self._share)
 
-    def _load(self) -> list[Any]:
+    def _load(self) -> list[_Window]:
         if self._loaded != self.window:
             paths = [self._folder / f"{self.window}.rank{rank}" for rank in self.ranks]
             self._channel.wait_until(lambda: all(path.exists() for path in paths))
             self._windows, self._loaded = [pickle.loads(path.read_bytes()) for path in paths], self.window
-            micro = self._windows[0]["micro"]
-            if self.window == 0 and self._micro_alone > micro > 0 and micro * len(paths) % self._micro_alone == 0:
-                self._share = micro * len(paths) // self._micro_alone
+            if self.window == 0:
+                self._choose_share(self._windows[0])
+            self.dealing = Dealing(self._share)
             self._queue_batches()
         return self._windows
 
+    def _choose_share(self, first: _Window) -> None:
+        fetched = [sum(parts is not None for parts in batches) for batches in first.batches.values()]
+        self._cuts = 0 < max(fetched, default=0) < first.micro
+        total, baseline = first.micro * len(self.ranks), self._baseline_micro_batches
+        if not self._cuts and baseline > first.micro > 0 and total % baseline == 0:
+            self._share = total // baseline
+
     def _queue_batches(self) -> None:
-        for source in {source for window in self._windows for source in window["batches"]}:
-            columns = [window["batches"].get(source, []) for window in self._windows]
+        for source in {source for window in self._windows for source in window.batches}:
+            columns = [window.batches.get(source, []) for window in self._windows]
             queue = self._queues.setdefault(source, collections.deque())
             for position in range(max(map(len, columns))):
                 row = [column[position] for column in columns if position < len(column)]
@@ -179,9 +208,15 @@ class Reader(Tape):
                 groups = [present[start : start + self._share] for start in range(0, len(present), self._share)]
                 queue.extend(groups or [[]])
 
+    def dealings(self) -> list[Dealing]:
+        """List the ways in which this window may be dealt, the usual one first."""
+        self._load()
+        shares = range(1, len(self.ranks) + 1) if self._cuts and len(self.ranks) > 1 else ()
+        return [Dealing(self._share), *(Dealing(share, by_rank=True) for share in shares)]
+
     @property
     def dealt(self) -> int:
-        """How many micro-batches the replay makes for each one of a rank."""
+        """How many batches the replay's loader gives for each one of a rank."""
         self._load()
         return len(self.ranks) // self._share
 
@@ -192,21 +227,23 @@ class Reader(Tape):
         return bool(self._queues)
 
     @property
-    def micro_due(self) -> int:
-        return int(max(window["micro"] for window in self._load()) * len(self.ranks) // self._share)
+    def micro_expected(self) -> int:
+        return max(window.micro for window in self._load()) * len(self.ranks) // self.dealing.share
 
-    def get(self, key: Any) -> list[Any]:
+    def get(self, key: Key) -> list[Any]:
         if not self.replaying:
             return []
-        windows = self._load()
-        places = (
-            divmod(place, len(windows)) for place in range(self.micro * self._share, (self.micro + 1) * self._share)
-        )
-        found = (windows[rank]["events"].get((micro, key)) for micro, rank in places)
+        windows, share = self._load(), self.dealing.share
+        places = range(self.micro * share, (self.micro + 1) * share)
+        if self.dealing.by_rank:
+            dealt = [divmod(place, max(1, windows[0].micro))[::-1] for place in places]
+        else:
+            dealt = [divmod(place, len(windows)) for place in places]
+        found = (windows[rank].events.get((micro, key)) for micro, rank in dealt if rank < len(windows))
         with self.paused():
             return [pickle.loads(content) for content in found if content is not None]
 
-    def get_batches(self, source: Any) -> list[Any] | None:
+    def get_batches(self, source: Key) -> list[Parts] | None:
         """Return the next batches to join: none at the end of an epoch, and None where nothing was recorded."""
         self._load()
         queue = self._queues.get(source)

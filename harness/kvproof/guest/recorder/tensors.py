@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -10,10 +11,11 @@ import io
 import math
 import pickle
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 try:
@@ -21,7 +23,7 @@ try:
 except ImportError:
     numpy = None  # type: ignore[assignment]
 
-_STATE_WIDTH = 8
+_STATE_WIDTH, _GRADIENT_WIDTH = 8, 64
 _CHUNK = 1 << 20
 
 
@@ -39,6 +41,20 @@ def number(value: Any) -> float | None:
     except (TypeError, ValueError, RuntimeError):
         return None
     return found if math.isfinite(found) else None
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).rpartition(".")[2]
+
+
+def address(tensor: Tensor) -> int:
+    """Identify a tensor's memory, which its views share. It is 0 for one that has none of its own."""
+    if type(tensor) is not Tensor or tensor.layout != torch.strided:
+        return 0
+    try:
+        return int(tensor.untyped_storage().data_ptr())
+    except RuntimeError:  # as under vmap
+        return 0
 
 
 def whole(tensor: Any) -> Any:
@@ -70,7 +86,7 @@ def raw(tensor: Any) -> bytes:
     return bytes(flat.tolist() if numpy is None else flat.numpy().tobytes())
 
 
-def sketch(tensor: Any, *, width: int, scale: float = 1.0) -> bytes:
+def folded(tensor: Tensor, *, width: int = _GRADIENT_WIDTH) -> Tensor:
     """Fold a tensor into at most `width` float64 sums with random signs.
 
     This is a count sketch (Charikar, Chen and Farach-Colton, 2002). It is linear, every element takes part, and it
@@ -85,7 +101,12 @@ def sketch(tensor: Any, *, width: int, scale: float = 1.0) -> bytes:
         full = signed.numel() // width * width
         sums += signed[:full].view(-1, width).sum(0)
         sums[: signed.numel() - full] += signed[full:]
-    return raw(sums * scale)
+    return sums
+
+
+def gradient_sketches(weights: dict[str, Tensor], *, scale: float = 1.0) -> dict[str, bytes]:
+    with unwatched():
+        return {name: raw(folded(each.grad) * scale) for name, each in weights.items() if each.grad is not None}
 
 
 def state_sketch(tensor: Any) -> bytes:
@@ -93,7 +114,7 @@ def state_sketch(tensor: Any) -> bytes:
     tensor = whole(tensor)
     if tensor.is_floating_point() and tensor.element_size() > 1 and not math.isfinite(tensor.sum()):
         tensor = tensor.nan_to_num(math.nan, math.pi, -math.pi)
-    return sketch(tensor, width=_STATE_WIDTH)
+    return raw(folded(tensor, width=_STATE_WIDTH))
 
 
 def leaves(value: Any, *, depth: int = 6) -> Iterator[Any]:
@@ -111,6 +132,24 @@ def leaves(value: Any, *, depth: int = 6) -> Iterator[Any]:
 
 def tensors_in(value: Any, *, depth: int = 6) -> list[Any]:
     return [leaf for leaf in leaves(value, depth=depth) if isinstance(leaf, torch.Tensor)]
+
+
+def replaced(value: Any, stand_ins: dict[int, Tensor]) -> Any:
+    """Return a copy of the containers that `leaves` looks into, with stand-ins for tensors, by their ids."""
+    if not any(id(tensor) in stand_ins for tensor in tensors_in(value)):
+        return value
+    if isinstance(value, (list, tuple)):
+        items = [replaced(item, stand_ins) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Tensor):
+        return stand_ins[id(value)]
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        value = dict(value)
+    own = copy.copy(value)
+    fields = own if isinstance(own, MutableMapping) else vars(own)
+    for name in list(fields):
+        fields[name] = replaced(fields[name], stand_ins)
+    return own
 
 
 class _Pickler(pickle.Pickler):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Container
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .patching import wrap
 from .tensors import signs, whole
@@ -47,6 +48,7 @@ class Models:
         self._names: dict[int, str] = {}
         self._tops: list[tuple[str, Any]] = []
         self.used: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # modules that were called
+        self._computed_with: set[int] = set()  # in the first step
         wrap(torch.nn.Module, "__init__", self._note_module)
         wrap(torch.nn.Module, "__setstate__", self._note_module)
         wrap(torch.optim.Optimizer, "__init__", self._note_optimizer)
@@ -58,6 +60,13 @@ class Models:
     def _note_optimizer(self, original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self.optimizers.append(optimizer)
+
+    def note_use(self, tensors: list[Tensor]) -> None:
+        self._computed_with.update(id(tensor) for tensor in tensors if isinstance(tensor, torch.nn.Parameter))
+
+    def is_used(self, weight: Tensor) -> bool:
+        """FSDP computes with a gathered copy of a sharded weight, so those are all taken to be used."""
+        return id(weight) in self._computed_with or hasattr(weight, "full_tensor")
 
     def _outermost(self) -> list[Any]:
         modules = [module for module in self._modules.values() if not is_wrapper(module)]
@@ -140,13 +149,13 @@ class Models:
     def snapshot(self) -> dict[str, Any]:
         return {name: whole(tensor).cpu() for name, tensor in self.state().items()}
 
-    def restore(self, weights: dict[str, Any], *, nudge: bool) -> None:
-        """Overwrite the tensors. With `nudge`, move the weights by a rounding error of float32 or float64."""
+    def restore(self, weights: dict[str, Any], *, perturb: bool) -> None:
+        """Overwrite the tensors. With `perturb`, move the weights by a rounding error of float32 or float64."""
         for name, tensor in self.state().items():
             target = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
-            if name in weights and weights[name].shape == target.shape and target.layout == torch.strided:
+            if name in weights and weights[name].shape == tensor.shape and target.layout == torch.strided:
                 with torch.no_grad():
-                    source = _nudged(weights[name], tensor) if nudge else weights[name]
+                    source = _own_part(_perturbed(weights[name], tensor) if perturb else weights[name], tensor)
                     if not torch.equal(target.data.cpu(), source):  # an expanded buffer cannot be written
                         target.data.copy_(source)
 
@@ -159,7 +168,16 @@ def is_narrow_weight(tensor: Any) -> bool:
     return _is_weight(tensor) and tensor.dtype in (torch.float16, torch.bfloat16)
 
 
-def _nudged(source: Any, tensor: Any) -> Any:
+def _own_part(source: Tensor, weight: Any) -> Tensor:
+    """Cut out of a whole tensor the shard that this process holds of it."""
+    for axis, placement in enumerate(getattr(weight, "placements", ())):
+        if placement.is_shard():
+            parts, own = source.chunk(weight.device_mesh.size(axis), placement.dim), weight.device_mesh.get_local_rank(axis)
+            source = parts[own] if own < len(parts) else source.narrow(placement.dim, 0, 0)
+    return source
+
+
+def _perturbed(source: Any, tensor: Any) -> Any:
     """Move elements by about one unit in their last place: all of a weight, or in 16 bits a few.
 
     Sums in 16 bits are made in float32, so another order of addition tips only that share of their results.

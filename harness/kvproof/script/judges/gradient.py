@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from kvproof.model.passing import Pass
 from kvproof.model.record import Series
-from kvproof.script.judges import explanation, overflow, replicas
+from kvproof.script.judges import difference, means, overflow, pieces, scale, replicas
+from kvproof.script import explanations
 from kvproof.script.judges.comparison import Comparison, is_finite, norm, step_of
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, some, unjudged
 from kvproof.script.trial import Trial
@@ -64,23 +65,23 @@ def _judge_step(step: Comparison, *, usual: bool, noise: float) -> Finding | Pas
     advice = f"{partial}: clip once, after the reduction of the last pass"
     if found := overflow.judge_step(step):
         return found
-    if step.joint and not norm(step.seen) + norm(step.due):
+    if step.joined and not norm(step.actual) + norm(step.expected):
         return skipped("the gradient is zero")
     if not step.agrees:
-        if partial and step.joint_is_faithful:
-            return explanation.finding(
+        if partial and step.joined_is_faithful:
+            return explanations.finding(
                 step, "fail", "partial-clipping", "a partial gradient is clipped", advice, "clip"
             )
-        return explanation.explain(step, usual=usual, noise=noise)
+        return difference.judge(step, usual=usual, noise=noise)
     if partial:
         message = "a partial gradient is clipped; so far that has made no difference from one device"
-        return explanation.finding(step, "warn", "partial-clipping", message, advice, "clip")
+        return explanations.finding(step, "warn", "partial-clipping", message, advice, "clip")
     if step.before_clip and not (final := Comparison(trial, index, before_clip=False)).agrees:
         if final.is_blurred or ("manual reduction" in step.sites and "reduction" in step.sites):
-            return explanation.explain(final, usual=usual, noise=noise)
+            return difference.judge(final, usual=usual, noise=noise)
         message = "the gradient is right before clipping, and unlike one device's after it"
         pattern = "the limit, or a scaling after the clipping, depends on the world size"
-        return explanation.finding(final, "fail", "clipping-differs", message, pattern, "clip")
+        return explanations.finding(final, "fail", "clipping-differs", message, pattern, "clip")
     return _AGREES
 
 
@@ -89,35 +90,40 @@ def _hidden_mean_of_means(steps: list[Comparison]) -> Iterator[Finding]:
     from_plain = from_weighted = 0.0
     first = None
     for step in steps:
-        if step.precision.endswith("16") and step.unequal_counts is not None and step.agrees:
-            pieces = explanation.pieces_of(step)
-            if not pieces or (weighted := explanation.weighted_by_counts(step, pieces)) is None:
+        if step.precision.endswith("16") and step.agrees and (counts := means.unequal_counts(step)):
+            replayed = pieces.replayed(step)
+            if not replayed or (weighted := replayed.weighted_by(counts.table)) is None:
                 continue
-            if norm(step.seen - pieces.mean) < 0.5 * norm(step.seen - weighted):
-                first = first or step
-                from_plain += step.error(pieces.mean, step.due) ** 2
-                from_weighted += step.error(weighted, step.due) ** 2
+            if norm(step.actual - replayed.mean) < 0.5 * norm(step.actual - weighted):
+                first = first or explanations.mean_of_means(step, counts, usual=_rows_are_equal(step))
+                from_plain += step.error(replayed.mean, step.expected) ** 2
+                from_weighted += step.error(weighted, step.expected) ** 2
     if first and from_weighted < 0.7 * from_plain:
-        yield explanation.mean_of_means(first, usual=len({own.samples for own in first.ranks}) == 1)
+        yield first
+
+
+def _rows_are_equal(step: Comparison) -> bool:
+    return len({own.samples for own in step.ranks}) == 1
 
 
 def _faults(findings: list[Finding]) -> list[Finding]:
-    """A loss that couples the batch can look like a mean of means at a few steps, by chance."""
+    """Two warnings say that the loss depends on the split. Only the one that fits more steps is given."""
     steps = Counter(found.cause for found in findings)
-    chance = "mean-of-means" if steps["batch-coupled-loss"] > steps["mean-of-means"] else None
-    return [found for found in findings if found.verdict in ("fail", "warn") and found.cause != chance]
+    rarer = min(("class-weighted-loss", "batch-coupled-loss"), key=steps.__getitem__)
+    return [found for found in findings if found.verdict in ("fail", "warn") and found.cause != rarer]
 
 
 def _why_no_replay(trial: Trial) -> str:
-    if not trial.baseline.steps:
+    if not trial.is_replayed:
         return f"the script does not train on one device ({trial.baseline.ending.error or 'it took no step'})"
-    if trial.joined_replay.ending.how == "crashed" and step_of(trial.joined_replay, trial.in_step - 1) is None:
-        return f"the replay on one device crashed ({trial.joined_replay.ending.error})"
+    ending = trial.joined_replay.ending
+    if ending.how == "crashed" and step_of(trial.joined_replay, trial.in_step - 1) is None:
+        return f"the replay on one device crashed ({place(ending.error, ending.site)})"
     return ""
 
 
 def _unjudged(trial: Trial, reason: str) -> Finding:
-    lone = trial.joined_replay if trial.baseline.steps else trial.baseline
+    lone = trial.joined_replay if trial.is_replayed else trial.baseline
     message = f"the gradients were not compared with one device's: {reason}"
     return unjudged("gradients", message, output=lone.output if _why_no_replay(trial) else "")
 
@@ -125,18 +131,32 @@ def _unjudged(trial: Trial, reason: str) -> Finding:
 def _evidence(steps: list[Comparison], outcomes: list[Finding | Pass]) -> Iterator[Outcome]:
     joined = [step for step, found in zip(steps, outcomes, strict=True) if found is _AGREES]
     if joined:
-        worst = max(joined, key=lambda step: step.error(step.seen, step.due))
+        worst = max(joined, key=lambda step: step.error(step.actual, step.expected))
         summary = (
-            f"{len(joined)} steps match one device: worst relative error {worst.error(worst.seen, worst.due):.2g}, "
+            f"{len(joined)} steps match one device: worst relative error {worst.error(worst.actual, worst.expected):.2g}, "
             f"tolerance {worst.tolerance_of_a_match:.2g} ({worst.precision}, measured spread {worst.spread:.2g})"
         )
         yield Pass({"steps": len(joined)}, summary=summary)
-    if any(own.loss_unread for step in steps for own in step.ranks):
-        yield Note("The loss's autograd graph could not be read, so a mean of means within the tolerance is not seen.")
-    if by_rank := sum(found is explanation.RANK_BY_RANK for found in outcomes):
-        summary = f"{by_rank} steps match the mean of each rank's samples replayed alone"
+    if steps[0].trial.mirrored:
+        yield Note(
+            "The script does not train on one device, so in each replay all its ranks were fed the same samples. "
+            "A constant by which it multiplies the loss is seen only if that is the device count, or one over it."
+        )
+    if by_rank := sum(found is difference.RANK_BY_RANK for found in outcomes):
+        summary = f"{by_rank} steps match the mean of the ranks' own gradients"
         yield Pass({"steps judged rank by rank": by_rank}, summary=summary)
-        yield Note(f"{by_rank} steps were judged rank by rank, where a loss that couples the batch would not be seen.")
+        yield Note(
+            f"{by_rank} steps were judged rank by rank, since {_why_not_joined(steps, outcomes)}. "
+            "A loss that couples the batch would not be seen there."
+        )
+
+
+def _why_not_joined(steps: list[Comparison], outcomes: list[Finding | Pass]) -> str:
+    step = steps[[found is difference.RANK_BY_RANK for found in outcomes].index(True)]
+    ending = step.trial.joined_replay.ending
+    if step.joined is None and ending.how == "crashed":
+        return f"the script crashed on the joined batch ({place(ending.error, ending.site)})"
+    return "the joined batch gave no gradient to compare with"
 
 
 def _gaps(trial: Trial, steps: list[Comparison], outcomes: list[Finding | Pass]) -> Iterator[Outcome]:
@@ -177,15 +197,20 @@ def judge(trial: Trial) -> Iterator[Outcome]:
     if parted and parted.index < equal and (weights or state or parted.index == trial.together - 1):
         yield _unreduced(trial, parted)
         count = min(count, parted.index)
-    if not (count and trial.baseline.steps):
+    if not (count and trial.is_replayed):
         yield _unjudged(trial, _why_no_replay(trial) or "the ranks' gradients differ from the first step")
         return
     steps = [_first_stage(trial, index) for index in range(count)]
     usual = 2 * sum(not step.agrees for step in steps) > len(steps)
     noise = max(step.spread for step in steps)
     outcomes = [_judge_step(step, usual=usual, noise=noise) for step in steps]
-    shown = [step for step in steps if step.joint]
-    norms = [norm(step.seen) for step in shown], [norm(step.due) for step in shown]
+    if trial.mirrored:
+        outcomes = [
+            found if isinstance(found, Finding) else scale.judge_mirrored(step) or found
+            for step, found in zip(steps, outcomes, strict=True)
+        ]
+    shown = [step for step in steps if step.joined]
+    norms = [norm(step.actual) for step in shown], [norm(step.expected) for step in shown]
     series = Series("gradient norm", [step.index + 1 for step in shown], [*norms[0]], [*norms[1]])
     faults = _faults([found for found in outcomes if isinstance(found, Finding)])
     for found in faults or _hidden_mean_of_means(steps):

@@ -1,6 +1,6 @@
 """Gradients that are not finite. Only an overflow on which the update is skipped is harmless."""
 
-from kvproof.script.judges import explanation
+from kvproof.script import explanations
 from kvproof.script.judges.comparison import Comparison, is_finite, step_of
 from kvproof.script.judges.finding import Finding, place, skipped, unjudged
 
@@ -24,7 +24,7 @@ def judge_step(step: Comparison) -> Finding | None:
     no_update = not finite and _makes_no_update(step)
     undefined = [rank for rank, own in enumerate(step.ranks) if own.undefined]
     if undefined and (no_update or step.index in skips):
-        if step.joint and step.joint_is_faithful and not step.joint.undefined:
+        if step.joined and step.joined_is_faithful and not step.joined.undefined:
             message = "the ranks skip an update that one device makes, and no overflow explains it"
             where = place(f"step {step.index + 1}", step.sites.get("loss") or step.sites.get("backward", ""))
             seen = f"a loss or gradient that is not finite on rank {undefined[0]}"
@@ -34,9 +34,9 @@ def judge_step(step: Comparison) -> Finding | None:
     if no_update:
         return skipped("the gradient overflowed, and the update was skipped")
     if not finite:
-        if step.joint_is_faithful:
+        if step.joined_is_faithful:
             message = "the gradient is not finite, and one device's is"
-            return explanation.finding(step, "fail", "gradient-differs", message, _PATTERN, "loss")
+            return explanations.finding(step, "fail", "gradient-differs", message, _PATTERN, "loss")
         return unjudged("gradients", "the gradient is not finite")
     overflows = skips or any(own.scaler_skips for own in trial.ranks[0].steps)
     if overflows and replay and not is_finite(replay.gradient):

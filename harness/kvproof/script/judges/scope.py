@@ -14,9 +14,12 @@ def splits_its_model(trial: Trial) -> str:
     firsts = trial.at(0)
     weights = [step.weights for step in firsts]
     apart = replicas.split(0, weights) is not None or not replicas.compared(weights)
-    whole, held = trial.baseline.steps[0].elements if trial.baseline.steps else 0, max(step.elements for step in firsts)
-    if apart and held < whole:
-        return f"no rank holds more than {held} of one device's {whole} parameters"
+    for whole in trial.baseline.steps[:1] if apart else ():
+        if (held := max(step.elements for step in firsts)) < whole.elements:
+            return f"no rank holds more than {held} of one device's {whole.elements} parameters"
+        held = max(step.optimized_elements for step in firsts)
+        if held < whole.optimized_elements and len({tuple(step.gradient) for step in firsts}) == 1:
+            return f"each rank's optimizer holds a flat shard: {held} of one device's {whole.optimized_elements} numbers"
     if any(step.exchanges_activations for step in steps):
         if apart:
             return "the ranks hold different weights, and exchange activations in the forward pass"
