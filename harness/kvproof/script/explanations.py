@@ -1,4 +1,4 @@
-"""Words what the judges of the gradient have decided. Lines and libraries may change a sentence here, and no verdict."""
+"""Words what the gradient's judges have decided. Lines and libraries may change a sentence here, and no verdict."""
 
 from collections.abc import Mapping
 from typing import Literal

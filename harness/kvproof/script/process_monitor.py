@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kvproof.execution.processes import describe_exit, tail
 from kvproof.guest.protocol import Message
+from kvproof.guest.protocol.events import Routine
 from kvproof.guest.protocol.script import Beat, Ending, Plan, Progress, note_file
 from kvproof.guest.recorder.source_lines import Position, position
 from kvproof.script.recording import Trace
@@ -64,6 +65,8 @@ class ProcessMonitor:
     def take(self, message: Message) -> None:
         if isinstance(message, Beat):
             self._take_beat(message)
+        elif not self.ended and isinstance(message, Routine):
+            self.trace.add(message)
         elif not self.ended:
             self.progress_at, self._still, self._progressed = time.monotonic(), 0, True
             self.listing = isinstance(message, Progress)

@@ -71,7 +71,7 @@ class ScriptRunner:
         """Run the ranks, with the replays beside them."""
         ranks = replace(self._plan("ranks", "rank"), world=devices, patient=patient)
         if rank_replays:
-            ranks = replace(ranks, listing_s=0)
+            ranks = replace(ranks, listing_s=0, detail=True)
         replays = [] if patient else self._replays(devices, baseline, of_each_rank=rank_replays)
         purpose = "reading more samples" if patient else f"with {len(replays)} replays"
         try:

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from kvproof.guest.protocol.events import LossTerm
 from kvproof.guest.protocol.script import Occurrence
 from kvproof.guest.recorder import tally
 from kvproof.script.recording import Step, Trace
 from kvproof.script.request import Request
+from kvproof.script.step import MicroBatch
 from kvproof.script.trial import Trial
 from kvproof.script.verdicts import JUDGES, Verdicts, consult
 
@@ -17,7 +19,13 @@ def sketches(vector):
     return {"weight": vector[:40].tobytes(), "bias": vector[40:].tobytes()}
 
 
+def mean_over(count):
+    """Return the backward pass of a mean over so many elements."""
+    return [MicroBatch(loss=1.0, terms={1: LossTerm(1, count, 1 / count, 1.0, from_scalar=True)})]
+
+
 def trace(gradients, **fields):
+    fields = {"micro_batches": [MicroBatch()], **fields}
     return Trace(steps=[Step(gradient=sketches(each), **fields) for each in gradients], events=INIT)
 
 
@@ -30,7 +38,7 @@ def trial_of(devices, on_ranks, on_one, *, solos=True, noise=1e-7, joint=None, *
         steps=STEPS,
         baseline=trace(due),
         ranks=[trace(on_ranks(own), **fields) for _ in range(devices)],
-        joined_replay=trace(due, **{"micro_due": 1, **(joint or {})}),
+        joined_replay=trace(due, **{"micro_expected": 1, **(joint or {})}),
         perturbed_replay=trace(due + noise * rng.normal(size=due.shape)),
         rank_replays=[trace(each) for each in own] if solos else [],
     )

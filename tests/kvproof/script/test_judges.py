@@ -1,4 +1,4 @@
-"""Each judge on made-up recordings: one that it accepts, and ones with a mistake that it names."""
+"""The arithmetic of the gradient's judge, on made-up gradients. test_event_logs.py has real ones."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from kvproof.script.judges.finding import NeedsRankReplays
 from kvproof.script.recording import Trace
 
-from .recordings import STEPS, mean, notes, result, trial_of, verdict
+from .recordings import STEPS, mean, mean_over, notes, result, trial_of, verdict
 
 GRADIENT, NOT_JUDGED = "equivalence.gradient", ("error", "gradients-not-judged")
 
@@ -36,7 +36,6 @@ def root_of_mean(own):
         (lambda own: mean(own) * np.nan, mean, ("fail", "gradient-differs")),
         (mean, lambda own: mean(own) * np.nan, NOT_JUDGED),
         (weighted, mean, ("fail", "wrong-weighting")),
-        (mean, weighted, ("fail", "mean-of-means")),
         (mean, lambda own: own.sum(axis=0), ("warn", "summed-loss")),
         (lambda own: mean(own) / len(own), lambda own: own.sum(axis=0), ("fail", "gradient-factor")),
         (mean, lambda own: np.tanh(mean(own)), ("warn", "batch-coupled-loss")),
@@ -48,39 +47,17 @@ def test_a_gradient_gets_its_cause(devices, on_ranks, on_one, due):
     assert verdict(GRADIENT, trial_of(devices, on_ranks, on_one)) == due
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize(
-    ("curved", "counts", "joined", "due"),
-    [
-        (False, (8, 8), 16, ("fail", "mean-of-means")),  # the counts are inside a normalised mask
-        (True, (8, 8), 16, ("warn", "batch-coupled-loss")),  # the logarithm of a mean
-        (True, (6, 10), 16, ("fail", "mean-of-means")),  # in a term beside the curved one
-        (False, (6.3, 10.5), 16.8, ("warn", "class-weighted-loss")),
-    ],
-)
-def test_weights_that_look_like_counts_are_told_by_the_loss(precision, curved, counts, joined, due):
-    def uneven(own):
-        return np.average(own, axis=0, weights=[3, 5])
-
-    trial = trial_of(2, mean, uneven, precision=[precision], curved=curved, joint={"divisors": [[joined]]})
-    assert verdict(GRADIENT, dividing_by(counts, trial)) == due
-
-
 def dividing_by(counts, trial):
-    for rank, count in zip(trial.ranks, counts, strict=True):
-        rank.steps = [replace(step, divisors=[[count]]) for step in rank.steps]
+    for run, count in zip([*trial.ranks, trial.joined_replay], [*counts, sum(counts)], strict=True):
+        run.steps = [replace(step, micro_batches=mean_over(count), samples=4) for step in run.steps]
     return trial
 
 
-@pytest.mark.parametrize(("joined", "due"), [(16, ("fail", "mean-of-means")), (70, ("warn", "batch-coupled-loss"))])
-def test_counts_of_samples_add_up_and_counts_of_pairs_do_not(joined, due):
-    trial = trial_of(2, mean, lambda own: np.tanh(mean(own)), joint={"divisors": [[joined]]})
-    assert verdict(GRADIENT, dividing_by((6, 10), trial)) == due
-
-
-def test_a_masked_mean_of_means_is_found_below_the_floor_of_16_bits():
-    trial = trial_of(2, mean, weighted, precision=["bfloat16"], joint={"divisors": [[61]]})
-    assert verdict(GRADIENT, dividing_by((30, 31), trial)) == ("fail", "mean-of-means")
+@pytest.mark.parametrize("devices", [2, 3, 4])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_mean_of_means_is_found_below_the_floor_of_16_bits_too(devices, precision):
+    trial = trial_of(devices, mean, weighted, precision=[precision])
+    assert verdict(GRADIENT, dividing_by(range(30, 30 + devices), trial)) == ("fail", "mean-of-means")
 
 
 def test_in_16_bits_one_step_that_looks_like_unseen_counts_is_no_failure():
@@ -92,26 +69,6 @@ def test_in_16_bits_one_step_that_looks_like_unseen_counts_is_no_failure():
     assert verdict(GRADIENT, trial_of(2, mean, uneven_at_step_2, precision=["bfloat16"]))[0] == "warn"
 
 
-def test_a_random_coefficient_is_no_count():
-    trial = trial_of(2, mean, lambda own: np.tanh(mean(own)), joint={"divisors": [[1e6]]})
-    assert verdict(GRADIENT, dividing_by((1e6, 1), trial)) == ("warn", "batch-coupled-loss")
-
-
-@pytest.mark.parametrize(
-    ("counts", "divisors", "due"),
-    [
-        ((8, 8), (8, 8), ("pass", None)),
-        ((6, 10), (6, 10), ("fail", "mean-of-means")),
-        ((6, 10), (4, 4), ("pass", None)),  # the mean over targets is only logged
-    ],
-)
-def test_unequal_targets_are_a_mean_of_means_without_a_faithful_replay(counts, divisors, due):
-    trial = trial_of(2, mean, lambda own: np.tanh(mean(own)), joint={"forward_gap": 0.4})
-    for rank, count in zip(trial.ranks, counts, strict=True):
-        rank.steps = [replace(step, counted=[count]) for step in rank.steps]
-    assert verdict(GRADIENT, dividing_by(divisors, trial)) == due
-
-
 def test_a_factor_is_reported_with_its_step_parameter_and_line():
     def bias_doubled_from_step_3(own):
         result = mean(own)
@@ -120,7 +77,7 @@ def test_a_factor_is_reported_with_its_step_parameter_and_line():
 
     found = result(GRADIENT, trial_of(2, bias_doubled_from_step_3, mean, solos=False, sites={"backward": "t.py:9"}))
     assert found.where == "step 3, bias, t.py:9"
-    assert found.message == "the gradient of bias is 2 x due, the device count"
+    assert found.message == "the gradient of bias is 2 x the expected one, the device count"
     assert "float32, measured spread" in found.due
 
 
@@ -138,23 +95,6 @@ def test_an_unfaithful_replay_is_no_alarm_and_no_plain_pass():
     trial = trial_of(2, mean, lambda own: np.tanh(mean(own)), joint={"forward_gap": 0.4})
     assert "rank by rank" in notes(GRADIENT, dividing_by((8, 8), trial))
     assert verdict(GRADIENT, replace(trial, rank_replays=[Trace(), Trace()])) == NOT_JUDGED
-
-
-@pytest.mark.parametrize(
-    ("divisors", "expected"),
-    [
-        ([[8], [8]], ("pass", None)),
-        ([[1.7, 8], [3.2, 8]], ("pass", None)),  # a coefficient that each rank draws
-        ([[31], [17]], NOT_JUDGED),
-        ([[4, 31], [4, 17]], NOT_JUDGED),
-        ([[], []], NOT_JUDGED),  # the counts may be inside a normalised mask
-    ],
-)
-def test_rank_by_rank_passes_only_where_equal_counts_rule_out_a_mean_of_means(divisors, expected):
-    trial = replace(trial_of(2, mean, mean), joined_replay=Trace())
-    for rank, own in zip(trial.ranks, divisors, strict=True):
-        rank.steps = [replace(step, divisors=[own]) for step in rank.steps]
-    assert verdict(GRADIENT, trial) == expected
 
 
 @pytest.mark.parametrize(("replayed", "due"), [(2, NOT_JUDGED), (5, NOT_JUDGED), (6, ("pass", None))])

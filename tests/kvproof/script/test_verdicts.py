@@ -10,7 +10,7 @@ from kvproof.script.recording import Step, Trace
 from kvproof.script.trial import Trial
 from kvproof.script.verdicts import JUDGES
 
-from .recordings import INIT, STEPS, mean, notes, result, sketches, trial_of, verdict, verdicts_of
+from .recordings import INIT, STEPS, mean, mean_over, notes, result, sketches, trial_of, verdict, verdicts_of
 
 COMPLETION, GRADIENT = "protocol.completion", "equivalence.gradient"
 NOT_JUDGED, DIFFERS = ("error", "gradients-not-judged"), ("fail", "gradient-differs")
@@ -236,7 +236,7 @@ def test_the_device_mode_is_what_the_ranks_report(cards, mode):
 )
 @pytest.mark.parametrize("noise", [0.04, 0.1])
 def test_a_gradient_that_rounding_moves_far_is_judged_rank_by_rank(on_ranks, expected, noise):
-    trial = trial_of(2, on_ranks, mean, noise=noise, divisors=[[8.0]])
+    trial = trial_of(2, on_ranks, mean, noise=noise, micro_batches=mean_over(8))
     assert verdict(GRADIENT, trial) == expected
     assert "steps" not in result(GRADIENT, trial).compared
 

@@ -90,7 +90,7 @@ class Plan(Message):
     replayed: list[int] = field(default_factory=list)  # the ranks whose samples a replay is fed
     baseline_micro_batches: int = 0  # in the first step of the script on one device
     perturb: bool = False  # move each weight by one rounding error
-    detail: bool = False  # report the gradient around each backward pass
+    detail: bool = False  # report what each backward pass adds: the rank replays do, and the ranks beside them
     batches_by_rank: list[int] = field(default_factory=list)  # after which each training epoch ends, in a short run
     limit_s: float = 0.0  # of the CPU from the first step on, after which the run is "stopped"; 0 for none
     patient: bool = False  # the samples are read at length, since a quick look did not settle which rank has which

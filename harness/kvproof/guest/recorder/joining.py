@@ -103,7 +103,9 @@ def _paired_rows(joined: Tensor, pieces: Sequence[Tensor], dimension: int, *, le
         return (rows * signs(rows.shape[1]) * torch.arange(2, rows.shape[1] + 2, device="cpu").log()).sum(1)
 
     order = torch.empty(joined.shape[dimension], dtype=torch.int64, device="cpu")
-    order[torch.cat([projected(piece) for piece in pieces]).argsort(stable=True)] = projected(joined).argsort(stable=True)
+    order[torch.cat([projected(piece) for piece in pieces]).argsort(stable=True)] = projected(joined).argsort(
+        stable=True
+    )
     return order
 
 

@@ -22,13 +22,13 @@ _MOST_UNIFORM, _MOST_OTHERS = 256, 24  # in one backward pass
 _SITE = "kvproof site"
 
 
-def note_site(result: object) -> None:
+def note_site(result: Any) -> None:
     """Mark the line at which a scalar was made. It only words the report."""
     if type(result) is Tensor and result.requires_grad and not result.dim() and result.grad_fn is not None:
-        result.grad_fn.metadata.setdefault(_SITE, source_lines.site())  # type: ignore[attr-defined, unused-ignore]
+        result.grad_fn.metadata.setdefault(_SITE, source_lines.site())
 
 
-def _is_plain(value: object) -> bool:
+def _is_plain(value: Any) -> bool:
     return type(value) is Tensor and value.layout == torch.strided and value.is_floating_point() and not value.is_meta
 
 

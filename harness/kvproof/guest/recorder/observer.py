@@ -15,11 +15,10 @@ from kvproof.guest.protocol.script import Plan
 
 from . import cards
 from .channel import Channel
-from .tape import Reader, Tape, Writer
 from .joining import Arrangement
+from .tape import Reader, Tape, Writer
 from .tensors import address, dtype_name, state_sketch, unwatched
 from .weights import Models
-
 
 _PRECISIONS = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_EVENTS = 1 << 16  # of one window, so that a script that never steps fills no memory

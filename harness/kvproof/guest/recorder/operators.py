@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,7 +38,9 @@ def _group_of(arguments: Any) -> list[int]:
             if isinstance(each, torch.ScriptObject):
                 return list(distributed.get_process_group_ranks(distributed.ProcessGroup.unbox(each)))
             if isinstance(each, str):
-                return list(distributed.get_process_group_ranks(torch._C._distributed_c10d._resolve_process_group(each)))
+                return list(
+                    distributed.get_process_group_ranks(torch._C._distributed_c10d._resolve_process_group(each))
+                )
     return []
 
 
@@ -92,9 +92,10 @@ class Operators(TorchDispatchMode):
         observer = self._observer
         if observer.model_depth and not self._tape.window:
             observer.models.note_use(tensors_in(arguments, depth=2))
-        elif observer.window.gradients and not observer.model_depth and isinstance(result, Tensor):
-            if result.numel() > 1 and any(map(observer.is_gradient, tensors_in(arguments, depth=2))):
-                observer.note_gradient(result)
+        if observer.model_depth or not observer.window.gradients or not isinstance(result, Tensor):
+            return
+        if result.numel() > 1 and any(map(observer.is_gradient, tensors_in(arguments, depth=2))):
+            observer.note_gradient(result)
 
     def _note_collective(self, name: str, args: Any) -> None:
         observer, site = self._observer, source_lines.site()

@@ -105,8 +105,9 @@ class Steps:
         self._depth -= 1
         if self._depth or not self._tape.listening:
             return
-        while self._withheld:
-            weight, weight.grad = self._withheld.pop()
+        for weight, gradient in self._withheld:
+            weight.grad = gradient
+        self._withheld = []
         plan = self._observer.plan
         if self._tape.window >= plan.steps:
             if plan.role != "rank" or not self._loaders.go_on_to_next_epoch():

@@ -13,8 +13,8 @@ import os
 import pickle
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Optional, Tuple
 
 import torch

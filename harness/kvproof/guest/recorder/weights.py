@@ -172,7 +172,10 @@ def _own_part(source: Tensor, weight: Any) -> Tensor:
     """Cut out of a whole tensor the shard that this process holds of it."""
     for axis, placement in enumerate(getattr(weight, "placements", ())):
         if placement.is_shard():
-            parts, own = source.chunk(weight.device_mesh.size(axis), placement.dim), weight.device_mesh.get_local_rank(axis)
+            parts, own = (
+                source.chunk(weight.device_mesh.size(axis), placement.dim),
+                weight.device_mesh.get_local_rank(axis),
+            )
             source = parts[own] if own < len(parts) else source.narrow(placement.dim, 0, 0)
     return source
 

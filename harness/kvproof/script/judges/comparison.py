@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -137,7 +136,9 @@ class Comparison:
     @property
     def joined_is_faithful(self) -> bool:
         """Whether the replay made the ranks' forward passes: all of them, on the same samples, with the same draws."""
-        return bool(self.joined and self.joined.micro == self.joined.micro_expected and self.follows_forward(self.joined))
+        return bool(
+            self.joined and self.joined.micro == self.joined.micro_expected and self.follows_forward(self.joined)
+        )
 
     @property
     def joined_is_exact(self) -> bool:

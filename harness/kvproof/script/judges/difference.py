@@ -29,10 +29,15 @@ def _sums_its_loss(step: Comparison) -> bool:
 
 
 def _divides_by_batch_size(step: Comparison) -> bool:
-    """Say whether the loss is divided by a multiple of the samples in a rank's first micro-batch, or of half of them."""
+    """Say whether the loss is divided by a multiple of the samples in a rank's first micro-batch, or of half."""
     first = step.trial.ranks[0].steps[0]
     rows = first.samples / max(1, first.micro)  # a pair of views or of answers has two rows
-    multiples = (each / max(1, first.micro) / size for each in means.divisors(step.ranks[0]) for size in (rows, rows / 2) if size > 1)
+    multiples = (
+        each / max(1, first.micro) / size
+        for each in means.divisors(step.ranks[0])
+        for size in (rows, rows / 2)
+        if size > 1
+    )
     return any(each > 0.5 and math.isclose(each, round(each), rel_tol=step.floor) for each in multiples)
 
 
@@ -60,14 +65,13 @@ def _clips_by_hand(replayed: Pieces) -> bool:
     return bool(inverses.min() > 0.999 and inverses.max() > 1.001 * inverses.min() and not counts)
 
 
-def _is_weighted_mean(step: Comparison, replayed: Pieces) -> bool:
+def _is_weighted_mean(step: Comparison, weights: Vector) -> bool:
     """Say whether one device's loss and gradient are one weighted mean of the ranks'.
 
     The weights of a root of a mean fall short of 1, a logarithm's do not fit the loss, and picking the hardest samples
     can pass a rank over.
     """
-    weights = None if step.precision.endswith("16") else replayed.weights_in(step.expected, step)
-    if weights is None or weights.min() < _NO_WEIGHT or abs(weights.mean() - 1) > min(step.floor, weights.var() / 10):
+    if weights.min() < _NO_WEIGHT or abs(weights.mean() - 1) > min(step.floor, weights.var() / 10):
         return False
     losses = [each.loss or 0.0 for own in step.ranks for each in own.micro_batches]
     joined = sum(each.loss or 0.0 for each in step.joined.micro_batches) if step.joined else 0.0
@@ -108,7 +112,12 @@ def _split_matters(step: Comparison, replayed: Pieces, *, usual: bool) -> Findin
         return explanations.weighted_loss(step)
     if not step.joined_is_exact:
         return _without_joined_replay(step)
-    return explanations.weighted_loss(step) if _is_weighted_mean(step, replayed) else explanations.coupled_loss(step)
+    weights = None if step.precision.endswith("16") else replayed.weights_in(step.expected, step)
+    if weights is not None and (counts := means.counts_in(step, weights)):
+        return explanations.mean_of_means(step, counts, usual=usual)
+    if weights is not None and _is_weighted_mean(step, weights):
+        return explanations.weighted_loss(step)
+    return explanations.coupled_loss(step)
 
 
 def _from_the_ranks_alone(step: Comparison, *, usual: bool) -> Finding | Pass | None:
@@ -170,13 +179,16 @@ def judge(step: Comparison, *, usual: bool, noise: float) -> Finding | Pass:
         return explanations.scaled(step, *by_parts, replayed.mean)
     if (outgrown or not step.joined_is_exact) and (found := _from_the_ranks_alone(step, usual=usual)):
         return found
-    if named or (scaled and not step.is_blurred and len(step.expected) > pieces.LEAST_FREEDOM and (replayed or not substituted)):
-        return _scaled(step, *(named or scaled))
+    telling = not step.is_blurred and len(step.expected) > pieces.LEAST_FREEDOM and (replayed or not substituted)
+    if scaled and (named or telling):
+        return _scaled(step, *scaled)
     faithful = step.joined_is_faithful and not outgrown
     if any(rank.happened("comm-hook") for rank in step.trial.ranks) and (faithful or replayed):
         return explanations.compressed(step)
     confirmed = faithful and not step.is_blurred
-    if replayed and (found := _reweighted(step, replayed, step.expected if faithful else replayed.mean, confirmed=confirmed)):
+    if replayed and (
+        found := _reweighted(step, replayed, step.expected if faithful else replayed.mean, confirmed=confirmed)
+    ):
         return found
     if not faithful or (substituted and not step.ranks[0].mixes_ranks):
         return unjudged("gradients", explanations.not_repeated(step))

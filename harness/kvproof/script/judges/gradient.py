@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from kvproof.model.passing import Pass
 from kvproof.model.record import Series
-from kvproof.script.judges import difference, means, overflow, pieces, scale, replicas
 from kvproof.script import explanations
+from kvproof.script.judges import difference, means, overflow, pieces, replicas, scale
 from kvproof.script.judges.comparison import Comparison, is_finite, norm, step_of
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, some, unjudged
 from kvproof.script.trial import Trial
@@ -132,8 +132,9 @@ def _evidence(steps: list[Comparison], outcomes: list[Finding | Pass]) -> Iterat
     joined = [step for step, found in zip(steps, outcomes, strict=True) if found is _AGREES]
     if joined:
         worst = max(joined, key=lambda step: step.error(step.actual, step.expected))
+        error = worst.error(worst.actual, worst.expected)
         summary = (
-            f"{len(joined)} steps match one device: worst relative error {worst.error(worst.actual, worst.expected):.2g}, "
+            f"{len(joined)} steps match one device: worst relative error {error:.2g}, "
             f"tolerance {worst.tolerance_of_a_match:.2g} ({worst.precision}, measured spread {worst.spread:.2g})"
         )
         yield Pass({"steps": len(joined)}, summary=summary)

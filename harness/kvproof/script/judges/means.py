@@ -139,9 +139,19 @@ def counts_of_one_device(step: Comparison) -> Counts | None:
             ):
                 return term.counts(counts)
         whole = divisors.max() < _LARGEST_DIVISOR and np.allclose(divisors, divisors.round(), rtol=_EQUAL, atol=0)
-        if not (weighted or term.distance) and whole and _spread(divisors) > _EQUAL:
-            if any(close(step.ranks[0].loss_scale / each.weight, divisors.sum(axis=0)) for each in joined):
-                return term.counts(divisors.round())
+        adds_up = any(close(step.ranks[0].loss_scale / each.weight, divisors.sum(axis=0)) for each in joined)
+        if not (weighted or term.distance) and whole and _spread(divisors) > _EQUAL and adds_up:
+            return term.counts(divisors.round())
+    return None
+
+
+def counts_in(step: Comparison, weights: Vector) -> Counts | None:
+    """Find counts of which these weights of the ranks are the shares, as when each divides its gradient afterwards."""
+    by_rank = weights.reshape(len(step.ranks), -1).mean(axis=1)
+    for (number, _), term in _terms(step.ranks).items():
+        counts = term.nonzero.sum(axis=1)
+        if number < 0 and np.ptp(counts) and np.abs(by_rank - counts / counts.mean()).max() < np.ptp(by_rank) / 100:
+            return term.counts(term.nonzero)
     return None
 
 

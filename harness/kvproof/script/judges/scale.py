@@ -37,5 +37,7 @@ def judge_mirrored(step: Comparison) -> Finding | None:
         return explanations.scaled_loss(step, factor) if factor else None
     if _has(step, sizes, reduction) and explanations.named_factor(step, reduction):
         return explanations.scaled(step, reduction, step.names, step.actual / reduction)
-    message = f"the script refuses one device, and its reduction gives {reduction:.3g} x the mean of the ranks' gradients"
+    message = (
+        f"the script refuses one device, and its reduction gives {reduction:.3g} x the mean of the ranks' gradients"
+    )
     return unjudged("gradients", message)

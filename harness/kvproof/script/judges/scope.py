@@ -19,7 +19,9 @@ def splits_its_model(trial: Trial) -> str:
             return f"no rank holds more than {held} of one device's {whole.elements} parameters"
         held = max(step.optimized_elements for step in firsts)
         if held < whole.optimized_elements and len({tuple(step.gradient) for step in firsts}) == 1:
-            return f"each rank's optimizer holds a flat shard: {held} of one device's {whole.optimized_elements} numbers"
+            return (
+                f"each rank's optimizer holds a flat shard: {held} of one device's {whole.optimized_elements} numbers"
+            )
     if any(step.exchanges_activations for step in steps):
         if apart:
             return "the ranks hold different weights, and exchange activations in the forward pass"
