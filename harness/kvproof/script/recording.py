@@ -1,7 +1,5 @@
 """One process's event log, gathered into the steps that the judges read."""
 
-from typing import TypeVar
-
 from msgspec import Struct, field
 
 from kvproof.guest.protocol import Message

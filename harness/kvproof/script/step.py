@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from kvproof.guest.protocol import Message
 from kvproof.guest.protocol.events import Backward, Clip, Collective, Forward, LossTerm, Sketches, Update
-from kvproof.guest.protocol.schedules import Schedule
 from kvproof.guest.protocol.script import Occurrence
 
 M = TypeVar("M", bound=Message)

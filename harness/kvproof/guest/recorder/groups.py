@@ -20,7 +20,6 @@ from .membership import Membership, is_helper
 from .observer import Observer
 from .patching import by_name, wrap
 from .stores import PATIENCE, Stores
-from .tape import Reader
 
 _LOOPBACK = "lo0" if os.uname().sysname == "Darwin" else "lo"
 
