@@ -35,16 +35,20 @@ def read_evidence(results: Iterable[Result], folder: Path) -> dict[str, bytes]:
     return {name: file.read_bytes() for name, file in present_evidence(results, folder).items()}
 
 
+def write_evidence(files: Iterable[tuple[str, bytes]], out: Path) -> list[str]:
+    """Write files, each given by its name and content, and return their paths below `out`."""
+    try:
+        return Folder(out).add((f"{EVIDENCE_FOLDER}/{name}", content) for name, content in files)
+    except OSError as error:
+        raise UsageError(f"{error.filename or out}: cannot write the evidence: {error.strerror}") from error
+
+
 def attach_evidence(results: Sequence[Result], files: Mapping[str, tuple[str, bytes]], out: Path) -> list[Result]:
     """Write the evidence below `out`, and return the results, pointing to it.
 
     `files` gives a file's name and content by the id of its result. No file that is there already is replaced.
     """
-    try:
-        names = Folder(out).add((f"{EVIDENCE_FOLDER}/{name}", content) for name, content in files.values())
-    except OSError as error:
-        raise UsageError(f"{error.filename or out}: cannot write the evidence: {error.strerror}") from error
-    written = dict(zip(files, names, strict=True))
+    written = dict(zip(files, write_evidence(files.values(), out), strict=True))
     return [
         replace(result, evidence=written[result.id], evidence_sha256=digest(files[result.id][1]))
         if result.id in written

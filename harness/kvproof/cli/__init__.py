@@ -21,6 +21,7 @@ from kvproof.model.errors import KvproofError, UsageError
 _COMMANDS = {
     "run": "run the matrix of checks and write the reports",
     "script": "check a PyTorch training script, unmodified",
+    "judge": "judge a script's event log again, without running it",
     "list": "list the checks, causes, faults or targets",
     "explain": "say what a check demands, or what a cause means",
     "selftest": "plant every fault and confirm that a check catches it",

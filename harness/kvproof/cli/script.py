@@ -25,14 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from rich.console import Console
-
     from kvproof.model.record import exit_status
     from kvproof.report import publish, retract, terminal
     from kvproof.script.interpreter import Interpreter
     from kvproof.script.progress import Progress
     from kvproof.script.run import run_checks
-    from kvproof.script.terminal import describe
+    from kvproof.script.terminal import show
 
     options = _configured(arguments.config)
     if not (arguments.script or arguments.command or "command" in options) and arguments.passed_on:
@@ -47,11 +45,10 @@ def main(arguments: argparse.Namespace) -> int:
     with Progress(sys.stderr) as progress:
         progress.show("the script's interpreter", "importing its libraries")
         with Interpreter(asked) as interpreter:
-            record = run_checks(asked, interpreter, progress)
+            record = run_checks(asked, interpreter, progress, out=out)
     triage = publish(record, out, archive=archive)
-    console = Console(file=sys.stdout, soft_wrap=True, highlight=False, markup=False, emoji=False)
-    console.print(*describe(record), sep="\n")
+    show(record)
     if triage:
         terminal.print_triage(triage, most_cells=0)
-    console.print(f"Report: {out / 'index.html'}")
+    print(f"Report: {out / 'index.html'}")
     return exit_status(result.verdict for result in record.results)

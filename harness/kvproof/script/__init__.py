@@ -92,7 +92,7 @@ def _check(script: str, *, module: bool = False, command: str | None = None, **g
     if out is not None:
         retract(Path(out))
     with Interpreter(request) as interpreter:
-        record = run_checks(request, interpreter)
+        record = run_checks(request, interpreter, out=None if out is None else Path(out))
     if out is not None:
         publish(record, Path(out))
     return record

@@ -3,13 +3,18 @@
 import shlex
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from msgspec.structs import replace
 
+from kvproof.archive.evidence import write_evidence
 from kvproof.config.script import MAX_STEPS
 from kvproof.execution.machine import begin_run
 from kvproof.guest.protocol.script import Change
 from kvproof.model.record import Result, RunRecord, TargetEnvironment
+from kvproof.model.storage import digest
+from kvproof.script import event_log
+from kvproof.script.event_log import EventLog
 from kvproof.script.interpreter import Interpreter
 from kvproof.script.judges import completion, schedule
 from kvproof.script.judges.finding import NeedsPatience, NeedsRankReplays, Outcome
@@ -18,7 +23,7 @@ from kvproof.script.progress import Progress
 from kvproof.script.request import Request
 from kvproof.script.runner import ScriptRunner
 from kvproof.script.trial import Trial
-from kvproof.script.verdicts import COMPLETION, JUDGES, Verdicts, consult, stops_the_rest
+from kvproof.script.verdicts import COMPLETION, JUDGES, Subject, Verdicts, consult, stops_the_rest
 
 _BLIND_SPOT = (
     "A mistake that the script makes equally on one device is outside the sight of this check. "
@@ -28,13 +33,6 @@ _ON_CARDS = (
     "Collectives went through the host, over gloo, and each ended before its call returned. "
     "So NCCL was not run, and a missing wait() would not be seen."
 )
-
-
-def _rerun(check: str, first: Trial, again: Trial) -> list[Outcome]:
-    """A second run stands in for the first only as far as it gets, so one that ends sooner is not judged."""
-    if again.in_step >= first.in_step and (not again.patient or len(again.epochs) >= len(first.epochs)):
-        return consult(check, again)
-    return [completion.not_repeated(first, again)]
 
 
 def _judge(runner: ScriptRunner, trial: Trial) -> dict[str, list[Outcome]]:
@@ -62,10 +60,12 @@ def _judge(runner: ScriptRunner, trial: Trial) -> dict[str, list[Outcome]]:
         try:
             outcomes[check] = consult_with_short_runs(check)
         except NeedsRankReplays:
-            outcomes[check] = _rerun(check, trial, runner.run_trial(trial.devices, trial.baseline, rank_replays=True))
+            trial.reruns[check] = runner.run_trial(trial.devices, trial.baseline, rank_replays=True)
+            outcomes[check] = consult(check, trial)
         except NeedsPatience:
             baseline = runner.run_baseline(trial.steps, patient=True)
-            outcomes[check] = _rerun(check, trial, runner.run_trial(trial.devices, baseline, patient=True))
+            trial.reruns[check] = runner.run_trial(trial.devices, baseline, patient=True)
+            outcomes[check] = consult(check, trial)
     return outcomes
 
 
@@ -81,8 +81,18 @@ def _notes_on_cards(trial: Trial) -> Iterator[str]:
         yield f"The script ran without this machine's GPUs, which its torch cannot use: {event.detail}"
 
 
-def run_checks(request: Request, interpreter: Interpreter, progress: Progress | None = None) -> RunRecord:
-    """Raises `CannotTell` if the interpreter cannot run the recorder."""
+def _with_event_log(results: list[Result], log: EventLog, out: Path) -> list[Result]:
+    """Only the findings point to the log, so that an archive keeps none for a night that passed."""
+    content = event_log.encode(log)
+    [name] = write_evidence([(f"devices-{log.trial.devices}{event_log.SUFFIX}", content)], out)
+    evidence = {"evidence": name, "evidence_sha256": digest(content)}
+    return [replace(result, **evidence) if result.cause else result for result in results]
+
+
+def run_checks(
+    request: Request, interpreter: Interpreter, progress: Progress | None = None, *, out: Path | None = None
+) -> RunRecord:
+    """Keep the event logs below `out`. Raises `CannotTell` if the interpreter cannot run the recorder."""
     run = begin_run(name=f"script {request.name}", seed=request.seed)
     run.arguments = shlex.join(request.arguments)
     results: list[Result] = []
@@ -95,9 +105,11 @@ def run_checks(request: Request, interpreter: Interpreter, progress: Progress | 
     for devices in request.devices:
         began = time.monotonic()
         trial = runner.run_trial(devices, baseline)
-        verdicts = Verdicts(_judge(runner, trial), trial, request)
+        subject = Subject(request.name, request.replay_command(devices), request.intended)
+        verdicts = Verdicts(_judge(runner, trial), trial, subject)
         baseline, each_s = trial.baseline, round((time.monotonic() - began) / len(verdicts.results), 3)
-        results += [replace(result, duration_s=each_s) for result in verdicts.results]
+        timed = [replace(result, duration_s=each_s) for result in verdicts.results]
+        results += _with_event_log(timed, EventLog(subject=subject, trial=trial), out) if out else timed
         unused -= verdicts.causes
         cards |= trial.cards
         changes += _changes(trial)

@@ -1,7 +1,9 @@
 """The plain answer: each check's verdict, then each finding, then what was left unjudged."""
 
+import sys
 from collections.abc import Iterator
 
+from rich.console import Console
 from rich.text import Text
 
 from kvproof.model.record import Result, RunRecord
@@ -42,3 +44,8 @@ def describe(record: RunRecord) -> Iterator[Text]:
     top = summary.headline(record, None)
     verdict = (top.verdict.upper(), f"bold {_STYLES[top.verdict]}")
     yield Text.assemble(verdict, f": {top.sentence} ({top.tally}) in {duration(record.run.duration_s)}")
+
+
+def show(record: RunRecord) -> None:
+    console = Console(file=sys.stdout, soft_wrap=True, highlight=False, markup=False, emoji=False)
+    console.print(*describe(record), sep="\n")

@@ -27,6 +27,7 @@ class Trial(Struct, kw_only=True):
     mirrored: bool = False  # the script refuses one device, so each replay is rank 0 of N that are all fed alike
     cut_baseline: Trace | None = None  # one device with its first epoch ended early; only made if the ranks crash there
     short_runs: list[ShortRun] = []  # only made when a judge asks
+    reruns: dict[str, "Trial"] = {}  # by check: the script run again with more, where its judge asked for that
     declared_epochs: int = 0  # --epochs
     patient: bool = False  # the samples were read at length; only done when a judge asks
 

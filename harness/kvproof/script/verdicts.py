@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace as replace_fields
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from kvproof.model.device_mode import mode_of
@@ -13,8 +14,7 @@ from kvproof.model.finding import Finding, with_finding
 from kvproof.model.passing import Pass, conclude
 from kvproof.model.record import WORST_FIRST, Result, Verdict
 from kvproof.script.judges import completion, data, gradient, lifecycle, order, replicas, schedule
-from kvproof.script.judges.finding import NeedsMore, Note, Outcome, skipped, some
-from kvproof.script.request import Request
+from kvproof.script.judges.finding import NeedsMore, Note, Outcome, skipped, some, unjudged
 from kvproof.script.trial import Trial
 
 COMPLETION = "protocol.completion"
@@ -30,8 +30,20 @@ JUDGES: dict[str, Callable[[Trial], Iterator[Outcome]]] = {
 }
 
 
+class Subject(Struct, forbid_unknown_fields=True):
+    """What a result says of the script, beside its verdict."""
+
+    name: str
+    replay: str  # the command that checks it again
+    intended: Mapping[str, str]  # cause -> reason
+
+
 def consult(check: str, trial: Trial) -> list[Outcome]:
     """Raises `NeedsMore` as the judge does. A fault in one judge must not cost the others' findings."""
+    if again := trial.reruns.get(check):  # it stands in for the first run only if it got as far
+        if again.in_step < trial.in_step or (again.patient and len(again.epochs) < len(trial.epochs)):
+            return [completion.not_repeated(trial, again)]
+        trial = again
     traces = (trial.baseline, *trial.ranks, trial.joined_replay)
     if hooks := {gap.hook: None for trace in traces for gap in trace.gaps if check in (gap.checks or [COMPLETION])}:
         message = f"kvproof cannot watch this release of the script's libraries, which lacks {some(hooks)}"
@@ -62,8 +74,8 @@ def _evidence(outcomes: list[Outcome]) -> Pass:
 class Verdicts:
     """The results of one trial, and the notes on all that a result has no room for."""
 
-    def __init__(self, outcomes: Mapping[str, list[Outcome]], trial: Trial, request: Request) -> None:
-        self._trial, self._request = trial, request
+    def __init__(self, outcomes: Mapping[str, list[Outcome]], trial: Trial, subject: Subject) -> None:
+        self._trial, self._subject = trial, subject
         self.notes: list[str] = []
         findings = {check: self._distinct(found) for check, found in outcomes.items()}
         self.causes = {each.cause for found in outcomes.values() for each in found if isinstance(each, Finding)}
@@ -74,7 +86,7 @@ class Verdicts:
         self.results = [self._result(check, findings.get(check, absent), outcomes.get(check)) for check in JUDGES]
 
     def _verdict(self, finding: Finding) -> Verdict:
-        return "known" if finding.cause in self._request.intended else finding.verdict
+        return "known" if finding.cause in self._subject.intended else finding.verdict
 
     def _distinct(self, outcomes: list[Outcome]) -> list[Finding]:
         """Return the worst finding of each cause, leaving out what only follows from a failure."""
@@ -111,10 +123,10 @@ class Verdicts:
         return result
 
     def _blank(self, check: str) -> Result:
-        request, trial = self._request, self._trial
+        subject, trial = self._subject, self._trial
         return Result(
-            id=f"{request.name}/script/d{trial.devices}/w1/{check}",
-            target=request.name,
+            id=f"{subject.name}/script/d{trial.devices}/w1/{check}",
+            target=subject.name,
             kvstore="script",
             devices=trial.devices,
             workers=1,
@@ -122,14 +134,29 @@ class Verdicts:
             cards=trial.places,
             check=check,
             verdict="error",
-            replay=request.replay_command(trial.devices),
+            replay=subject.replay,
         )
 
     def _found(self, check: str, finding: Finding) -> Result:
         result = with_finding(self._blank(check), finding)
         return replace(
-            result, verdict=self._verdict(finding), notice=self._request.intended.get(result.cause or "", "")
+            result, verdict=self._verdict(finding), notice=self._subject.intended.get(result.cause or "", "")
         )
+
+
+def judge_stored(trial: Trial, subject: Subject) -> Verdicts:
+    """Judge a trial to which no run can be added."""
+    outcomes: dict[str, list[Outcome]] = {}
+    for check in JUDGES:
+        try:
+            outcomes[check] = consult(check, trial)
+        except NeedsMore:
+            outcomes[check] = [
+                unjudged("steps", "its judge needs a run that the event log lacks: check the script again")
+            ]
+        if stops_the_rest(outcomes[COMPLETION]):
+            break
+    return Verdicts(outcomes, trial, subject)
 
 
 def _excused(finding: Finding) -> Finding:

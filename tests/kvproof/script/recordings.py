@@ -6,10 +6,9 @@ from kvproof.guest.protocol.events import LossTerm
 from kvproof.guest.protocol.script import Occurrence
 from kvproof.guest.recorder import tally
 from kvproof.script.recording import Step, Trace
-from kvproof.script.request import Request
 from kvproof.script.step import MicroBatch
 from kvproof.script.trial import Trial
-from kvproof.script.verdicts import JUDGES, Verdicts, consult
+from kvproof.script.verdicts import JUDGES, Subject, Verdicts, consult
 
 STEPS = 6
 INIT = [Occurrence(what="init", site="train.py:3")]
@@ -56,8 +55,8 @@ def tally_of(values, size=0):
 
 
 def verdicts_of(trial, *checks, intended=()):
-    request = Request(script="train", module=True, intended=dict.fromkeys(intended, "as in the paper"))
-    return Verdicts({check: consult(check, trial) for check in checks or JUDGES}, trial, request)
+    subject = Subject("train", "kvproof script -m train", dict.fromkeys(intended, "as in the paper"))
+    return Verdicts({check: consult(check, trial) for check in checks or JUDGES}, trial, subject)
 
 
 def result(check, trial, **options):
