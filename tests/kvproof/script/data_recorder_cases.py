@@ -4,15 +4,20 @@ import itertools
 import math
 import random
 import unittest
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from kvproof.guest.protocol.epochs import LoaderBatch, LoaderUse
 from kvproof.guest.protocol.script import Plan
 from kvproof.guest.recorder.epoch_listing import describe
 from kvproof.guest.recorder.loader_pass import LoaderPass
+from kvproof.guest.recorder.loaders import Loaders
 from kvproof.guest.recorder.schedules import forecast
+from kvproof.guest.recorder.tape import Tape
 
 PLAN = Plan(
     name="ranks",
@@ -102,6 +107,42 @@ class Listings(unittest.TestCase):
     def test_a_stream_that_raises_is_a_problem(self):
         found = listed(DataLoader(Stream(map(math.sqrt, [4, 1, -1])), 1))
         self.assertEqual((found.problem.partition(":")[0], found.complete), ("ValueError", False))
+
+
+class Passes(unittest.TestCase):
+    def setUp(self):
+        for name in ("__iter__", "__len__"):  # so that the recorder's wrappers go again
+            self.enterContext(mock.patch.object(DataLoader, name, getattr(DataLoader, name)))
+        self.log = []
+        plan, channel = SimpleNamespace(limit_s=0, epoch_batches=0), SimpleNamespace(send=self.log.append)
+        self.observer = SimpleNamespace(plan=plan, channel=channel, tape=Tape(), evaluations=0, trainings=0)
+        self.loaders = Loaders(self.observer)
+
+    def go_through(self, loader, *, training):
+        served = 0
+        for _ in loader:
+            served += 1
+            if training:
+                self.observer.trainings += 1
+                self.loaders.note_backward()
+            else:
+                self.observer.evaluations += 1
+        return served
+
+    def test_each_batch_and_each_use_is_logged(self):
+        train, held_out = DataLoader(range(5), 3), DataLoader(range(4), 4)
+        for loader in (train, held_out, train):
+            self.go_through(loader, training=loader is train)
+        batches = [(each.loader, each.epoch, each.size) for each in self.log if isinstance(each, LoaderBatch)]
+        uses = [(each.loader, each.epoch, each.training) for each in self.log if isinstance(each, LoaderUse)]
+        self.assertEqual(batches, [(0, 1, 3), (0, 1, 2), (1, 1, 4), (0, 2, 3), (0, 2, 2)])
+        self.assertEqual(uses, [(0, 1, True), (1, 1, False), (0, 2, True)])
+
+    def test_a_short_run_ends_epochs_early_and_keeps_evaluations_uneven(self):
+        self.observer.plan.epoch_batches = 3
+        self.assertEqual(self.go_through(DataLoader(range(100)), training=True), 3)
+        served = [self.go_through(DataLoader(range(size)), training=False) for size in (9, 1600, 1601)]
+        self.assertEqual(served, [9, 16, 17])
 
 
 if __name__ == "__main__":

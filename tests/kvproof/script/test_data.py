@@ -5,6 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvproof.guest.protocol.epochs import Epoch
+from kvproof.guest.protocol.events import Forward
 from kvproof.guest.recorder import tally
 from kvproof.script.judges.finding import NeedsPatience
 from kvproof.script.recording import Step, Trace
@@ -260,3 +261,21 @@ def test_ranks_that_go_round_a_small_dataset_in_turns_do_not_fail(devices, batch
 def test_several_passes_over_each_batch_and_a_constant_input_do_not_fail():
     assert verdict(COVERAGE, feeding(*(draws(rank, 10**6).repeat(3, axis=0) for rank in range(2)))) == PASSES
     assert verdict(COVERAGE, feeding(*[[range(4)] * 8] * 2)) == ("skip", None)
+
+
+def evaluating(trial, batches):
+    trial.ranks[0].log = [Forward(training=False, rows=list(map(int, rows))) for rows in batches]
+    return trial
+
+
+@pytest.mark.parametrize(("seed", "expected"), [(0, REPEATED), (1, PASSES)])
+def test_one_seed_is_found_when_a_long_evaluation_puts_a_rank_far_ahead(seed, expected):
+    drawn = draws(0, 10**6, steps=108)
+    trial = feeding([drawn[0], *drawn[101:]], draws(seed, 10**6))
+    assert verdict(COVERAGE, evaluating(trial, drawn[1:101])) == expected
+
+
+@pytest.mark.parametrize("shards", [(slice(0, 8), slice(8, 16)), (slice(8, 16), slice(0, 8))])
+def test_an_evaluation_of_the_training_data_is_no_repeat(shards):
+    table = np.arange(64).reshape(16, 4)
+    assert verdict(COVERAGE, evaluating(feeding(*(table[shard] for shard in shards)), table)) == PASSES

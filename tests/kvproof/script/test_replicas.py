@@ -43,3 +43,11 @@ def test_a_gradient_that_parts_in_the_second_epoch_is_found():
     trial.ranks[1].steps[-1].gradient["bias"] = np.ones(8).tobytes()
     found = result(GRADIENT, trial)
     assert (found.verdict, found.cause, found.where) == ("fail", "missing-reduction", "step 6, bias")
+
+
+@pytest.mark.parametrize(("apart", "expected"), [(range(1), "pass"), (range(STEPS), "warn"), (range(1, STEPS), "pass")])
+def test_unused_weights_that_start_apart_only_warn_and_only_if_they_stay_so(apart, expected):
+    trial = trial_of(2, mean, mean, weights=sketches(np.ones(48)), unused_weights={"ema": np.ones(8).tobytes()})
+    for index in apart:
+        trial.ranks[1].steps[index].unused_weights = {"ema": np.zeros(8).tobytes()}
+    assert [verdict(check, trial)[0] for check in ("replicas.start", "replicas.drift")] == [expected, "pass"]

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from kvproof.guest.protocol import Message
+from kvproof.guest.protocol.events import Routine
 
 
 @dataclass
-class LoaderBatch(Message):
+class LoaderBatch(Routine):
     """A DataLoader has served a batch, which a library or a thread may hold back for some steps."""
 
     site: str  # where the script began the pass over it
@@ -18,8 +19,11 @@ class LoaderBatch(Message):
 
 
 @dataclass
-class LoaderUse(Message):
-    """What a pass over a loader has turned out to feed. One that is only looked through has no use."""
+class LoaderUse(Routine):
+    """What a pass over a loader has turned out to feed. One that is only looked through has no use.
+
+    A pass that was taken for evaluation may later turn out to train.
+    """
 
     site: str
     loader: int = 0

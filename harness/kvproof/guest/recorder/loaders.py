@@ -151,7 +151,7 @@ class Loaders:
     def _ends_early(self, epoch: LoaderPass) -> bool:
         if 0 < epoch.most_batches <= epoch.batches != self._declared_batches(epoch) and not epoch.cut:
             epoch.cut = True
-            what = f"an evaluation at {epoch.site}" if epoch.evaluates else "each epoch of a short run"
+            what = "each epoch of a short run" if epoch.trains else f"an evaluation at {epoch.site}"
             note_change(f"{what} was ended early", may_crash=True)
         return epoch.cut
 
@@ -192,7 +192,9 @@ class Loaders:
 
     def note_backward(self) -> None:
         """The loaders in use at a backward pass feed the training, unlike one that was only looked through."""
-        fetched = [epoch for epoch in self._fetched if not epoch.evaluates]
+        # A batch that was fetched ahead of an evaluation made its loader look like that evaluation's.
+        evaluations = self._observer.evaluations
+        fetched = [e for e in self._fetched if not e.evaluates or (e.calls[0] == evaluations and not e.ended)]
         for epoch in [epoch for epoch in fetched if epoch.held() is not None and not epoch.ended] or fetched[-1:]:
             if not epoch.trains and epoch.batches:
                 epoch.trains = True

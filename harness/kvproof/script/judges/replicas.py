@@ -71,6 +71,19 @@ def _apart_at_start(trial: Trial) -> Split | None:
     return found if found and found.index in firsts else None
 
 
+def _unused_still_apart(trial: Trial) -> Split | None:
+    """Compare the weights that start apart and take no part in training, at the last step that shows each."""
+    first = [step.unused_weights for step in trial.at(0)]
+    apart = [name for name in first[0] if split(0, [{name: own[name]} if name in own else {} for own in first])]
+    last: list[Sketches] = [{} for _ in first]
+    for index in range(1, trial.together):
+        steps = trial.at(index)
+        shown = [name for name in apart if all(name in step.unused_weights for step in steps)]
+        for own, step in zip(last, steps, strict=True):
+            own.update({name: step.unused_weights[name] for name in shown})
+    return split(trial.together - 1, last)
+
+
 def judge_start(trial: Trial) -> Iterator[Outcome]:
     if not trial.in_step:
         yield skipped("the ranks took no step together")
@@ -81,6 +94,10 @@ def judge_start(trial: Trial) -> Iterator[Outcome]:
         yield Finding(
             "fail", "start-apart", "the replicas start from different weights", where, found.seen, "", pattern
         )
+    if found := _unused_still_apart(trial):
+        message = "weights that training does not use, such as an EMA copy's, start apart and still differ"
+        pattern = "copy them after the model is wrapped or broadcast"
+        yield Finding("warn", "start-apart", message, found.names[0], found.seen, pattern=pattern)
     if found := first_split(trial, "buffers"):
         message, where = "the replicas hold different buffers", place("at the first step", found.names[0])
         yield Finding("warn", "start-apart", message, where, found.seen)

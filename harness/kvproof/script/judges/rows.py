@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from itertools import chain, combinations, groupby, permutations
 
+from kvproof.guest.protocol.events import Forward
 from kvproof.model.passing import Pass
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, unjudged
 from kvproof.script.recording import Trace
@@ -42,7 +43,7 @@ def _trained(rank: Trace, steps: int) -> list[Batch]:
 
 
 def _evaluated(rank: Trace) -> list[Batch]:
-    return []
+    return [tuple(call.rows) for call in rank.of(Forward) if not call.training]
 
 
 def _packed(batches: Sequence[Batch]) -> bytes:
