@@ -1,7 +1,7 @@
 """Follows the processes of one job, which are those that form one process group, and finds which of them are ranks."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvproof.execution.message_router import Delivery
@@ -134,7 +134,7 @@ class Job:
         if ending.how == "crashed" and self._child_crash and self._has_vacancy:
             ending = self._child_crash
         for rank in self.ranks:
-            rank.take(ending)
+            rank.take(replace(ending, of_another=True))
 
     def _watch_for_missing_ranks(self, launcher: _Process, beat: Beat) -> None:
         holders = self._holders.values()

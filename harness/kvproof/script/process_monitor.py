@@ -1,5 +1,6 @@
 """Follows one process of the recorder through its messages."""
 
+import os
 import re
 import signal
 import time
@@ -106,5 +107,6 @@ class ProcessMonitor:
     def _last_position(self) -> Position:
         """A fatal signal leaves each thread's stack, the main one's last. Else the last beat has to do."""
         if stacks := [found for block in self._fatal().split("\n\n") if (found := _FATAL_FRAME.findall(block))]:
-            return position([(file, int(line), name) for file, line, name in reversed(stacks[-1])])
+            beside = os.path.join(os.path.dirname(self._plan.script), "")
+            return position([(file.removeprefix(beside), int(line), name) for file, line, name in stacks[-1][::-1]])
         return Position(self.beat.stack, self.beat.site, self.beat.communicating)

@@ -199,6 +199,7 @@ class Ending(Message):
     site: str = ""  # the script's own innermost line
     communicating: bool = False
     own_fault: bool = False  # the recorder's own code raised the error
+    of_another: bool = False  # of a launcher or a child that had not joined, which took the rank along
     signal: str = ""  # that killed the process, such as "SIGABRT"
 
 

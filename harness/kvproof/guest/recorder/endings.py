@@ -35,7 +35,7 @@ def _is_ours(error: BaseException, frames: traceback.StackSummary) -> bool:
 def _print(error: BaseException, *, whole: bool) -> None:
     report = traceback.TracebackException.from_exception(error)
     if not whole and not os.environ.get("KVPROOF_TRACE"):
-        hidden = (source_lines.RECORDER, "<frozen")
+        hidden = (source_lines.GUEST, "<frozen")
         report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
     print("".join(report.format()), file=sys.__stderr__)
 

@@ -73,15 +73,16 @@ class _Recorder:
             self._modes.enter_context(cards.on_a_card(plan, self._rank, shown))
         elif plan.cpu:
             self._modes.enter_context(no_cards.on_the_cpu(self._rank, shown))
-        if not is_helper():
-            self._modes.enter_context(Forward(observer))
-            self._modes.enter_context(Operators(observer))
+        # These would slow a launcher or a helper down, so only a rank enters them.
+        self._idle_modes: list[contextlib.AbstractContextManager[object]] = [Forward(observer), Operators(observer)]
 
     def _rank(self) -> int:
         return self._number if self._observer.channel.in_child else self._observer.plan.rank
 
     def _on_joining(self) -> None:
         plan, channel = self._observer.plan, self._observer.channel
+        while self._idle_modes:
+            self._modes.enter_context(self._idle_modes.pop(0))
         cards.choose_again()
         self.heartbeat.start()
         channel.send(libraries.releases())

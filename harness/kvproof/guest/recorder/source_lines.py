@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -12,7 +13,9 @@ from types import FrameType
 from typing import NamedTuple
 
 RECORDER = os.path.dirname(os.path.abspath(__file__))
-_STANDARD = sysconfig.get_paths()["stdlib"] + os.sep
+GUEST = os.path.dirname(RECORDER) + os.sep  # all of kvproof's code that can be on a script's stack
+# kvproof reads the stacks of an interpreter that has died, and so has to know another's standard library too.
+_STANDARD = re.compile(re.escape(sysconfig.get_paths()["stdlib"] + os.sep) + r"|.*/lib(64)?/python3\.\d+t?/")
 _COMMUNICATING = ("torch/distributed/", "torch/nn/parallel/", "torch/autograd/")
 _WAITING = (os.path.join(RECORDER, "groups.py"), "_wait_for_collective")
 _START = os.getcwd()
@@ -21,9 +24,9 @@ own_folders: list[str] = []  # the user's code even if it is installed, as with 
 
 @functools.lru_cache(maxsize=None)
 def is_users(file: str) -> bool:
-    if file.startswith(("<", RECORDER)):
+    if file.startswith(("<", GUEST)):
         return False
-    installed = file.startswith(_STANDARD) or "site-packages" in file or "dist-packages" in file
+    installed = bool(_STANDARD.match(file)) or "site-packages" in file or "dist-packages" in file
     return not installed or file.startswith(tuple(own_folders))
 
 
@@ -45,7 +48,7 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
     """Yield the frames that are not the recorder's, innermost first."""
     frame = frame or sys._getframe()
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(RECORDER):
+        if not frame.f_code.co_filename.startswith(GUEST):
             yield frame
         frame = frame.f_back
 
@@ -82,7 +85,7 @@ class Position(NamedTuple):
 
 def position(stack: list[tuple[str, int, str]]) -> Position:
     """Describe a stack of files, lines and functions, which is given outermost first."""
-    listed = [(file, line, name) for file, line, name in stack if not file.startswith((RECORDER, "<"))]
+    listed = [(file, line, name) for file, line, name in stack if not file.startswith((GUEST, "<"))]
     shown = [frame for frame in listed[:-1] if is_users(frame[0])] + listed[-1:]
     return Position(
         [f"{short(file)}:{line} in {name}" for file, line, name in shown],

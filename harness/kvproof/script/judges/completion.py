@@ -28,7 +28,7 @@ _MOST_OVERFLOWS = 2  # in a row, once training is under way: a loss scaler halve
 
 def _where(number: int, rank: Trace) -> str:
     moment = f"after step {len(rank.steps)}" if rank.steps else "before the first step"
-    return place(moment, f"rank {number}", rank.ending.site)
+    return place(moment, "outside the ranks" if rank.ending.of_another else f"rank {number}", rank.ending.site)
 
 
 def _positions(ranks: list[Trace]) -> list[str]:
@@ -37,6 +37,8 @@ def _positions(ranks: list[Trace]) -> list[str]:
     for number, rank in enumerate(ranks):
         ending = rank.ending
         state = _STATES.get(ending.how, "waits" if ending.communicating else "is")
+        if ending.of_another:
+            state = "had to stop for a crash"
         stack = f" at {' > '.join(ending.stack)}" if ending.stack else ""
         text = f"{state}{stack} (steps taken: {len(rank.steps)}; last collective: {rank.last_collective or 'none'})"
         groups.setdefault(text, []).append(str(number))
