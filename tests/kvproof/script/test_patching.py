@@ -70,3 +70,11 @@ def test_a_hook_that_finds_no_target_is_reported_unless_it_is_optional(monkeypat
     assert reported == expected
     patching.wrap(module, "Model.gone", print, needed_by=needed_by)  # as after a later import
     assert reported == 2 * expected
+
+
+def test_a_module_that_is_half_imported_is_patched_at_its_end(library, monkeypatch):
+    monkeypatch.setitem(
+        sys.modules, "neighbour", types.SimpleNamespace(ask=lambda: patching.after_import("late", double))
+    )
+    library.write_text("import neighbour\nneighbour.ask()\ndef answer(): return 1")
+    assert importlib.import_module("late").answer() == 2

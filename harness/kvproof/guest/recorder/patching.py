@@ -129,9 +129,23 @@ class _ImportWatch(importlib.abc.MetaPathFinder):
             self._patch(sys.modules.get(self._name, module))  # a lazy module puts another in its place
 
 
+def _after_loading(spec: Any, patch: Callable[[Any], None]) -> None:
+    """The loader is running already, so the only sign of its end is that Python clears a flag of the module's spec."""
+
+    class Watched(type(spec)):  # type: ignore[misc]
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, value)
+            if name == "_initializing" and spec.name in sys.modules:
+                patch(sys.modules[spec.name])
+
+    spec.__class__ = Watched
+
+
 def after_import(name: str, patch: Callable[[Any], None]) -> None:
     """Call `patch(module)` now if the module is loaded, or else as soon as it is."""
-    if name in sys.modules:
-        patch(sys.modules[name])
-    else:
+    if name not in sys.modules:
         sys.meta_path.insert(0, _ImportWatch(name, patch))
+    elif getattr(getattr(sys.modules[name], "__spec__", None), "_initializing", False):  # it is what imports torch
+        _after_loading(sys.modules[name].__spec__, patch)
+    else:
+        patch(sys.modules[name])

@@ -10,6 +10,7 @@ import os
 import runpy
 import subprocess
 import sys
+import traceback
 from typing import NoReturn
 
 from kvproof.guest.protocol.script import Ending, Gap, Occurrence, Plan, note_file
@@ -103,6 +104,14 @@ class _Recorder:
 _recorders: list[_Recorder] = []  # keeps that of a new interpreter alive
 
 
+def _set_up(plan: Plan, number: int) -> _Recorder:
+    try:
+        return _Recorder(plan, number)
+    except Exception as error:
+        traceback.print_exc()
+        Channel(plan).halt(Ending("crashed", f"it could not be set up: {error!r}", own_fault=True))
+
+
 def _write_by_lines() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError):
@@ -143,7 +152,7 @@ def run(plan: Plan) -> None:
     _write_by_lines()
     if plan.launch == "command":
         _run_command(plan)
-    recorder = _Recorder(plan, plan.rank)
+    recorder = _set_up(plan, plan.rank)
     if plan.launch == "ranks":
         recorder.membership.become(plan.rank)
     else:
@@ -171,5 +180,5 @@ def attach(plan: Plan) -> None:
     _find_own_code(plan)
     if not is_helper():
         _write_by_lines()
-    _recorders.append(_Recorder(plan, _draw_number(plan)))
+    _recorders.append(_set_up(plan, _draw_number(plan)))
     _recorders[0].endings.watch_interpreter()

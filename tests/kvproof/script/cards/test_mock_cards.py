@@ -159,3 +159,11 @@ def test_cards_that_torch_cannot_use_get_a_note(python_with, tmp_path):
         record = check("corpus/plain_ddp.py")
     assert outcome(record) == ("simulated", "pass")
     assert any("cannot use: Torch not compiled with CUDA" in note for note in record.run.notes)
+
+
+def test_ranks_that_the_script_forks_get_cards_of_their_own(on_two_of_four_cards):
+    edits = [
+        ("parser.parse_args().copies", "torch.cuda.device_count()"),
+        ("torch.nn.Linear(6, 2)", "torch.nn.Linear(6, 2).cuda(me)"),
+    ]
+    assert outcome(on_two_of_four_cards("corpus/starts_ranks.py", *edits)) == ("gpu", "pass")

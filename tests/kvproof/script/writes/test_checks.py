@@ -87,3 +87,15 @@ def test_an_unprotected_check_says_so(home_on, python):
     done, _ = check(home_on("user,container,old-kernel"), python, "open('saved.pt', 'w')", "--allow-unprotected")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "unprotected" in done.stdout and "discarded" not in done.stdout
+
+
+@pytest.mark.frameworks
+def test_under_landlock_a_new_interpreter_shares_the_scripts_files(home_on, python):
+    child = "import torch; assert torch.load('saved.pt') == 1; torch.save(2, 'checkpoint.pt')"
+    opening = f"""import subprocess, sys
+if rank == 1:
+    torch.save(1, "saved.pt")
+    subprocess.check_call([sys.executable, "-c", {child!r}])
+    assert torch.load("checkpoint.pt") == 2"""
+    done, _ = check(home_on("user,container"), python, opening)
+    assert done.returncode == 0, done.stdout + done.stderr
