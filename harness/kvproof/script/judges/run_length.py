@@ -80,7 +80,7 @@ def lengths(baseline: Outing, ranks: Outing) -> tuple[Length, Length] | None:
     """Return the run's length on one device and on N, if two short runs agree on what ends it."""
     if not (baseline.finished and ranks.finished):
         return None
-    if baseline.steps == ranks.steps:
+    if baseline.steps == ranks.steps and not baseline.epochs == ranks.epochs > 1:
         return baseline.taken, ranks.taken
     if baseline.epochs == ranks.epochs:
         return baseline.stretched, ranks.stretched
