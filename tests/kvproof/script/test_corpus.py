@@ -1,5 +1,6 @@
-"""Real scripts, correct and with one mistake each. corpus/cases.toml says what is due.
+"""Real scripts, correct and with one mistake each. corpus/cases.toml says what is expected.
 
+Each is also checked with its variables renamed and its loss rewritten, which must change no verdict.
 With KVPROOF_CORPUS=2,4:20, the cases of corpus/later.toml run too, and all at those device counts and steps.
 With KVPROOF_CORPUS_PYTHON=EXE they run on that interpreter, and those that need what it lacks are skipped.
 """
@@ -16,6 +17,8 @@ from kvproof.script.interpreter import Interpreter
 from kvproof.script.request import Request
 from kvproof.script.run import run_checks
 from kvproof.script.terminal import describe
+
+from .respelling import respelled
 
 pytestmark = pytest.mark.frameworks
 
@@ -40,8 +43,9 @@ def shared(tmp_path_factory, python_with):
         yield python, interpreter, absent
 
 
+@pytest.mark.parametrize("spelling", ["written", "respelled"])
 @pytest.mark.parametrize("name", CASES)
-def test_the_verdict_and_the_cause_are_right(name, shared, tmp_path):
+def test_the_verdict_and_the_cause_are_right(name, spelling, shared, tmp_path):
     case, (python, interpreter, absent) = CASES[name], shared
     text = (CORPUS / case["script"]).read_text()
     for old, new in case.get("edits", []):
@@ -52,7 +56,7 @@ def test_the_verdict_and_the_cause_are_right(name, shared, tmp_path):
             pytest.skip(f"{python} has no {library}")
     if OTHER_PYTHON and "needs" in case and subprocess.run([python, "-c", f"import torch; {case['needs']}"]).returncode:
         pytest.skip(f"{python} has no {case['needs']}")
-    (tmp_path / "train.py").write_text(text)
+    (tmp_path / "train.py").write_text(text if spelling == "written" else respelled(text))
     options = {key: case[key] for key in ("cpu", "arguments") if key in case}
     devices, steps = list(map(int, DEVICES.split(","))), max(int(STEPS), case.get("steps", 0))
     record = run_checks(
@@ -70,7 +74,9 @@ def test_the_verdict_and_the_cause_are_right(name, shared, tmp_path):
             }
             lines = [number for number, line in enumerate(text.splitlines(), 1) if case.get("line", "\0") in line]
             assert len(lines) == ("line" in case)
-            assert all(any(f"train.py:{line} " in f"{result.where} " for result in found) for line in lines)
+            assert spelling != "written" or all(
+                any(f"train.py:{line} " in f"{result.where} " for result in found) for line in lines
+            )
         else:
             assert not found
             taken = results["protocol.completion"].message.removeprefix("all ranks took ")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,10 +21,13 @@ def batch_dimension(pieces: Sequence[Tensor], shape: Sequence[int]) -> int | Non
     if not pieces or any(piece.dim() != len(shape) for piece in pieces):
         return None
     sizes = list(zip(*(piece.shape for piece in pieces)))
-    for dimension in range(len(shape)):
-        others_fit = all(max(sizes[other]) == shape[other] for other in range(len(shape)) if other != dimension)
-        if sum(sizes[dimension]) == shape[dimension] and others_fit:
-            return dimension
+    for fits in (operator.eq, operator.le):  # a micro-batch may be padded to the length of a sample in another
+        for dimension in range(len(shape)):
+            others = (other for other in range(len(shape)) if other != dimension)
+            if sum(sizes[dimension]) == shape[dimension] and all(
+                fits(max(sizes[each]), shape[each]) for each in others
+            ):
+                return dimension
     return None
 
 

@@ -124,10 +124,14 @@ def _from_the_ranks_alone(step: Comparison, *, usual: bool) -> Finding | Pass | 
     """No replay settles it, so go by the gradients that the ranks computed before the reduction."""
     if scale.is_one_mean(step):
         return RANK_BY_RANK
-    counts = None if step.ranks[0].mixes_ranks or step.precision.endswith("16") else _unequal_counts(step)
-    if counts and pieces.reduction_factor(step) is not None:
-        return explanations.mean_of_means(step, counts, usual=usual, expected=None)
-    return None
+    if step.ranks[0].mixes_ranks or step.precision.endswith("16"):
+        return None
+    if pieces.reduction_factor(step) is not None:
+        counts = _unequal_counts(step)
+    else:  # each rank may divide its gradient after the backward pass
+        weights = pieces.computed(step).weights_in(step.actual, step)
+        counts = None if weights is None else means.counts_in(step, 1 / weights / np.mean(1 / weights))
+    return explanations.mean_of_means(step, counts, usual=usual) if counts else None
 
 
 def _reweighted(step: Comparison, replayed: Pieces, expected: Vector, *, confirmed: bool) -> Finding | None:

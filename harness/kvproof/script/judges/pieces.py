@@ -84,17 +84,27 @@ def replayed(step: Comparison) -> Pieces | None:
         else:
             return None
         scales.append(scale * len(step.ranks))
+    if any(replay.substituted for replay in replays) and np.ptp(scales) > step.floor * max(scales):
+        return None  # it may have divided its gradient by a count of its own data
     return Pieces(labels, np.array(vectors), scales) if np.isfinite(vectors).all() else None
 
 
-def reduction_factor(step: Comparison) -> float | None:
-    """Return the ranks' gradient over the mean of their own before the reduction, if it is a multiple of that.
+def computed(step: Comparison) -> Pieces:
+    """Return the gradient that each rank computed, before the reduction.
 
-    This needs no replay, but the ranks measure their own gradients only in the run that has their replays.
+    This needs no replay, but the ranks measure it only in the run that has their replays.
     """
     if not step.trial.rank_replays:
         raise NeedsRankReplays
-    parts = [step.vector(each.gradient) / own.loss_scale for own in step.ranks for each in own.micro_batches]
-    parts = [part for part in parts if np.isfinite(part).all()]  # a loss scaler has thrown the others away
-    found = step.factor(np.sum(parts, axis=0) / len(step.ranks)) if parts else None
+    vectors = []
+    for own in step.ranks:
+        parts = [step.vector(each.gradient) for each in own.micro_batches]
+        kept = [part for part in parts if np.isfinite(part).all()]  # a loss scaler has thrown the others away
+        vectors.append(sum(kept, start=step.vector({})) / own.loss_scale / len(step.ranks))
+    return Pieces([f"rank {rank}" for rank in range(len(vectors))], np.array(vectors), [1.0] * len(vectors))
+
+
+def reduction_factor(step: Comparison) -> float | None:
+    """Return the ranks' gradient over the mean of their own before the reduction, if it is a multiple of that."""
+    found = step.factor(computed(step).mean)
     return found[0] if found and found[1] == step.names else None
