@@ -159,9 +159,12 @@ class Forward(TorchFunctionMode):
         now = (self._tape.window, self._tape.micro)
         if observer.models.used or self._entered == now:
             return self._substitution.meet(function, data, learned, (args, kwargs))
+        result = function(*args, **kwargs)
+        if not isinstance(result, Tensor) or result.grad_fn is None or any(result is each for each in tensors):
+            return result
         self._entered, self._event = now, events.Forward(source_lines.site())  # the model is a plain function
         observer.trainings += 1
         args, kwargs = self._enter(name, (args, kwargs))
         self._substitution.leave()
         observer.log(self._event)
-        return function(*args, **kwargs)
+        return function(*args, **kwargs) if self._tape.replaying else result  # now with the ranks' weights and data

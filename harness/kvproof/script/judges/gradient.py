@@ -66,7 +66,7 @@ def _judge_step(step: Comparison, *, usual: bool, noise: float) -> Finding | Pas
     if found := overflow.judge_step(step):
         return found
     if step.joined and not norm(step.actual) + norm(step.expected):
-        return skipped("the gradient is zero")
+        return skipped(f"the gradient of the loss at {explanations.line_of_loss(step)} is zero, so nothing is learnt")
     if not step.agrees:
         if partial and step.joined_is_faithful:
             return explanations.finding(
@@ -157,7 +157,9 @@ def _why_not_joined(steps: list[Comparison], outcomes: list[Finding | Pass]) -> 
     ending = step.trial.joined_replay.ending
     if step.joined is None and ending.how == "crashed":
         return f"the script crashed on the joined batch ({place(ending.error, ending.site)})"
-    return "the joined batch gave no gradient to compare with"
+    if step.joined and step.joined_is_faithful:
+        return "the joined batch's gradient is moved by rounding, or by a batch size that the script fixes"
+    return explanations.not_repeated(step) if step.joined else "the joined batch gave no gradient to compare with"
 
 
 def _gaps(trial: Trial, steps: list[Comparison], outcomes: list[Finding | Pass]) -> Iterator[Outcome]:

@@ -1,4 +1,4 @@
-"""Unit tests of the recorder's parts for loaders and schedules. test_data_recorder.py runs them beside torch."""
+"""The recorder's parts for loaders and schedules."""
 
 import itertools
 import math
@@ -143,7 +143,3 @@ class Passes(unittest.TestCase):
         self.assertEqual(self.go_through(DataLoader(range(100)), training=True), 3)
         served = [self.go_through(DataLoader(range(size)), training=False) for size in (9, 1600, 1601)]
         self.assertEqual(served, [9, 16, 17])
-
-
-if __name__ == "__main__":
-    unittest.main()
