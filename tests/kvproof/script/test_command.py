@@ -113,7 +113,7 @@ def test_a_test_can_check_a_script_on_several_device_counts(project, python):
     Path("train.py").write_text(Path("train.py").read_text().replace("loss.backward()", "(loss * world).backward()"))
     record = script.check("train.py", python=python, devices=[3, 4], steps=2)
     failures = {result.devices: result.message for result in record.results if result.verdict == "fail"}
-    assert failures == {count: f"the gradient is {count} x due, the device count" for count in (3, 4)}
+    assert failures == {count: f"the gradient is {count} x the expected one, the device count" for count in (3, 4)}
     with pytest.raises(AssertionError, match="FAIL gradient-factor on 3 and 4 devices"):
         script.assert_passes(record)
     record.results = [result for result in record.results if result.verdict != "fail"]
@@ -122,8 +122,9 @@ def test_a_test_can_check_a_script_on_several_device_counts(project, python):
 
 @pytest.mark.frameworks
 def test_a_script_whose_gradients_cannot_be_judged_does_not_pass(project, python):
-    text = Path("train.py").read_text()
-    Path("train.py").write_text(text.replace("torch.manual_seed(0)", "assert world > 1, 'use two GPUs'"))
+    text = Path("train.py").read_text().replace("loss.backward()", "loss.sqrt().backward()")  # only a replay can tell
+    crashes = "assert world > 1, 'use two GPUs'"  # once one device has taken a step, so the replays are not mirrored
+    Path("train.py").write_text(text.replace("scheduler.step()", f"scheduler.step(); {crashes}"))
     record = script.check("train.py", python=python, steps=2)
     [found] = [result for result in record.results if result.cause]
     assert (found.check, found.verdict, found.cause) == ("equivalence.gradient", "error", "gradients-not-judged")
@@ -141,8 +142,8 @@ def test_a_torch_that_lacks_a_hooks_target_gives_no_pass(project, python, monkey
 
 
 def test_a_scripts_own_flag_is_sent_behind_the_dashes(capsys):
-    assert main(["script", "train.py", "--epochs", "3"]) == 2
-    assert "unrecognized arguments: --epochs. The script's own arguments go after --" in capsys.readouterr().err
+    assert main(["script", "train.py", "--lr", "3"]) == 2
+    assert "unrecognized arguments: --lr. The script's own arguments go after --" in capsys.readouterr().err
 
 
 def test_a_check_that_cannot_run_leaves_no_earlier_verdict(tmp_path, monkeypatch):

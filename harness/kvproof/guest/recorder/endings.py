@@ -49,6 +49,7 @@ class Endings:
         """`wind_up` reports what is left to say of a rank whose script has returned."""
         self._observer, self._channel, self._wind_up = observer, observer.channel, wind_up
         self._exit: SystemExit | None = None  # the last that `sys.exit` raised in the main thread
+        self._exit_stack = traceback.StackSummary()
         wrap(os, "_exit", self._exit_at_once)
         wrap(multiprocessing, "process.BaseProcess._bootstrap", self._run_process)
 
@@ -83,8 +84,9 @@ class Endings:
             self._channel.halt(Ending("returned"))
 
     def _describe(self, error: BaseException, *, printing: bool) -> Ending:
-        frames = traceback.extract_tb(error.__traceback__)
-        if isinstance(error, SystemExit) and error.__context__ and not source_lines.is_users(frames[-1].filename):
+        frames = self._exit_stack if error is self._exit else traceback.extract_tb(error.__traceback__)
+        files = [frame.filename for frame in frames if not frame.filename.startswith(source_lines.GUEST)]
+        if isinstance(error, SystemExit) and error.__context__ and files and not source_lines.is_users(files[-1]):
             return self._describe(error.__context__, printing=printing)  # as `torch.multiprocessing.spawn` exits
         is_ours = _is_ours(error, frames)
         if printing:
@@ -114,7 +116,7 @@ class Endings:
             original(*args)
         except SystemExit as stop:
             if threading.current_thread() is threading.main_thread():
-                self._exit = stop
+                self._exit, self._exit_stack = stop, traceback.extract_stack()
             raise
 
     def _at_exit(self) -> None:
