@@ -17,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-LIMIT_S, LIMIT_DISK = 45, 6
+LIMIT_IMPORTS, LIMIT_DISK, LIMIT_MEMORY = 3, 6, 18
 SMALL = Path(__file__).resolve().parents[1] / "tests/kvproof/script/corpus/plain_ddp.py"
 LAYERS = 16
 LARGE = """
@@ -48,15 +48,17 @@ def timed(command: list[str], folder: Path) -> float:
 def measure_time(python: str, folder: Path) -> bool:
     import_s = timed([python, "-c", "import torch, torch._dynamo"], folder)  # as any script with an optimizer does
     wall_s = timed(kvproof(SMALL, python, "--devices", "2,4"), folder)
-    print(f"small script, --devices 2,4: {wall_s:.1f} s (limit {LIMIT_S}), {wall_s / import_s:.1f} x importing torch")
-    return wall_s < LIMIT_S
+    ratio = wall_s / import_s
+    print(f"small script, --devices 2,4: {wall_s:.1f} s, {ratio:.1f} x importing torch (limit {LIMIT_IMPORTS})")
+    return ratio <= LIMIT_IMPORTS
 
 
 def processes_using(scratch: Path) -> list[Path]:
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            found += [process] * (str(scratch).encode() in (process / "cmdline").read_bytes())
+            if str(scratch).encode() in (process / "cmdline").read_bytes():
+                found.append(process)
     return found
 
 
@@ -94,11 +96,11 @@ def measure_disk(python: str, folder: Path, millions: float, steps: str) -> bool
     judged = run.returncode == 0 and f"{steps} steps match one device" in output
     print(
         f"{model_bytes / 4e6:.0f} M parameters, {steps} steps: disk {disk / model_bytes:.2f} x the model "
-        f"(limit {LIMIT_DISK}), memory {memory / model_bytes:.1f} x ({memory / 2**30:.1f} GiB)"
+        f"(limit {LIMIT_DISK}), memory {memory / model_bytes:.1f} x ({memory / 2**30:.1f} GiB, limit {LIMIT_MEMORY})"
     )
     if not judged:
         print(output)
-    return judged and disk < LIMIT_DISK * model_bytes
+    return judged and disk < LIMIT_DISK * model_bytes and 0 < memory < LIMIT_MEMORY * model_bytes
 
 
 def main() -> int:

@@ -48,31 +48,15 @@ def finding(
     return Finding(verdict, cause, message, where, actual, f"norm {norm(expected):.4g}, {bound}", pattern)
 
 
-def named_factor(step: Comparison, factor: float) -> str:
-    """Return nothing for a factor that is not made of the counts of devices and micro-batches."""
-    devices, micro_batches = len(step.ranks), step.ranks[0].micro
-    sizes = {
-        devices**2: "the device count squared",
-        devices * micro_batches: "the devices times the micro-batches",
-        micro_batches: "the number of micro-batches",
-    } | {devices: "the device count"}
-    for size, name in sorted(sizes.items()):
-        if size > 1 and step.is_about(factor, size):
-            return f"{size} x the expected one, {name}"
-        if size > 1 and step.is_about(factor, 1 / size):
-            return f"1/{size} of the expected one, {name}"
-    return ""
-
-
 def _size(step: Comparison, factor: float, names: list[str]) -> str:
-    size = named_factor(step, factor) or f"{factor:.4g} x the expected one"
+    size = step.named_factor(factor) or f"{factor:.4g} x the expected one"
     return f"the gradient{'' if names == step.names else ' of ' + some(names)} is {size}"
 
 
 def scaled(step: Comparison, factor: float, names: list[str], expected: Vector) -> Finding:
-    sites, cause, lines = step.sites, "gradient-factor", ["manual reduction", "reduction"]
-    if factor > 1 and "reduction" in sites and "manual reduction" in sites:
-        cause, pattern = "doubled-reduction", "backward() has reduced it already, and the script reduces it again"
+    sites, cause, lines = step.sites, step.cause_of(factor), ["manual reduction", "reduction"]
+    if cause == "doubled-reduction":
+        pattern = "backward() has reduced it already, and the script reduces it again"
     elif factor > 1 and "manual reduction" in sites:
         pattern = "the ranks' gradients are summed, and never divided by the world size"
     elif factor > 1 and step.ranks[0].library == "transformers":

@@ -8,8 +8,6 @@ With KVPROOF_CORPUS_PYTHON=EXE they run on that interpreter, and those that need
 import os
 import re
 import subprocess
-import tomllib
-from pathlib import Path
 
 import pytest
 
@@ -18,13 +16,13 @@ from kvproof.script.request import Request
 from kvproof.script.run import run_checks
 from kvproof.script.terminal import describe
 
+from .cases import CORPUS, cases_in, text_of
 from .respelling import respelled
 
 pytestmark = pytest.mark.frameworks
 
-CORPUS = Path(__file__).with_name("corpus")
 LISTS = [file for file in sorted(CORPUS.glob("*.toml")) if file.name != "later.toml" or "KVPROOF_CORPUS" in os.environ]
-CASES = {name: case for file in LISTS for name, case in tomllib.loads(file.read_text()).items()}
+CASES = cases_in(LISTS)
 DEVICES, STEPS = os.environ.get("KVPROOF_CORPUS", "2:6").split(":")
 OTHER_PYTHON = os.environ.get("KVPROOF_CORPUS_PYTHON")
 PINNED = ("transformers==5.27.1", "accelerate==1.16.0", "lightning==2.6.6")
@@ -47,10 +45,7 @@ def shared(tmp_path_factory, python_with):
 @pytest.mark.parametrize("name", CASES)
 def test_the_verdict_and_the_cause_are_right(name, spelling, shared, tmp_path):
     case, (python, interpreter, absent) = CASES[name], shared
-    text = (CORPUS / case["script"]).read_text()
-    for old, new in case.get("edits", []):
-        assert text.count(old) == 1, old
-        text = text.replace(old, new)
+    text = text_of(case)
     for library in absent:
         if re.search(rf"(import|from) .*\b{library}\b", text):
             pytest.skip(f"{python} has no {library}")

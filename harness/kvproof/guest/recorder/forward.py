@@ -5,7 +5,7 @@ That comparison shows whether the replay was faithful at all.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -29,9 +29,10 @@ _MOST_ROWS = 1 << 16  # of one call, and of all calls that lead to no gradient
 
 def _holds_shards(module: Module) -> bool:
     """Say whether a module is about to compute with a part of a weight. FSDP gathers its weights first."""
+    weights: Iterable[Any] = module._parameters.values()
     split = (
-        placement.is_shard() and weight.device_mesh.size(axis) > 1  # type: ignore[union-attr, unused-ignore]
-        for weight in module._parameters.values()
+        placement.is_shard() and weight.device_mesh.size(axis) > 1
+        for weight in weights
         for axis, placement in enumerate(getattr(weight, "placements", ()))
     )
     return any(split) and not is_a(module, {"FSDPModule"})

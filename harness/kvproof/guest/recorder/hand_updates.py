@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from torch import Tensor
 
 from kvproof.guest.protocol.script import Occurrence
 
@@ -11,7 +11,7 @@ from .observer import Observer
 from .tensors import state_sketch, unwatched
 
 
-def _own_parts(tensors: dict[str, Any]) -> dict[str, bytes]:
+def _own_parts(tensors: dict[str, Tensor]) -> dict[str, bytes]:
     """Sketch what this rank holds, since the others need not be at the same point."""
     return {
         name: state_sketch(tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor)
@@ -22,7 +22,7 @@ def _own_parts(tensors: dict[str, Any]) -> dict[str, bytes]:
 class HandUpdates:
     def __init__(self, observer: Observer) -> None:
         self._observer, self._models, self._tape = observer, observer.models, observer.tape
-        self._loose: dict[int, Any] = {}  # parameters that got a gradient while no optimizer held them
+        self._loose: dict[int, Tensor] = {}  # parameters that got a gradient while no optimizer held them
         self._first: dict[int, bytes] = {}  # their sketches, when a step first saw them
         self._most_passes = 0  # before any step so far
         self._overdue: dict[str, bytes] = {}  # the weights, when a step should have come

@@ -22,10 +22,15 @@ _MOST_UNIFORM, _MOST_OTHERS = 256, 24  # in one backward pass
 _SITE = "kvproof site"
 
 
-def note_site(result: Any) -> None:
+def _notes(node: Any) -> dict[str, str]:
+    notes: dict[str, str] = node.metadata
+    return notes
+
+
+def note_site(result: object) -> None:
     """Mark the line at which a scalar was made. It only words the report."""
     if type(result) is Tensor and result.requires_grad and not result.dim() and result.grad_fn is not None:
-        result.grad_fn.metadata.setdefault(_SITE, source_lines.site())
+        _notes(result.grad_fn).setdefault(_SITE, source_lines.site())
 
 
 def _is_plain(value: Any) -> bool:
@@ -58,7 +63,7 @@ class LossTerms:
         if source.distance and (self._others >= _MOST_OTHERS or result.numel() == 1):
             return None
         node = torch._C._current_autograd_node()
-        site = node.metadata.get(_SITE) if node is not None and tensor.numel() == 1 else None
+        site = _notes(node).get(_SITE) if node is not None and tensor.numel() == 1 else None
         term = self._measure(result, source, site or source.site)
         term.from_scalar = tensor.numel() == 1
         self._others += term.distance > 1

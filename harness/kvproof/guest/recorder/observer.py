@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,7 +55,9 @@ class Observer:
         self.evaluations = 0  # calls of a model that cannot lead to a gradient
         self.trainings = 0
         self.operations = 0
-        self.before_update: list[Callable[[Any], None]] = []  # each gets the optimizer, and may log events of its step
+        self.before_update: list[
+            Callable[[torch.optim.Optimizer], None]
+        ] = []  # each gets the optimizer, and may log events of its step
         self._begun = -1
 
     def become_rank(self, rank: int) -> None:

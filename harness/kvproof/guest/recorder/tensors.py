@@ -57,7 +57,7 @@ def address(tensor: Tensor) -> int:
         return 0
 
 
-def whole(tensor: Any) -> Any:
+def whole(tensor: Tensor) -> Tensor:
     """Return a plain dense tensor. For a sharded one this is a collective, which every rank must call."""
     tensor = tensor.detach()
     if hasattr(tensor, "full_tensor"):
@@ -67,17 +67,17 @@ def whole(tensor: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=None)
-def _signs() -> Any:
+def _signs() -> Tensor:
     return torch.randint(2, (2 * _CHUNK,), generator=torch.Generator().manual_seed(0), device="cpu").double() * 2 - 1
 
 
-def signs(count: int, *, shift: int = 0) -> Any:
+def signs(count: int, *, shift: int = 0) -> Tensor:
     """Return fixed random signs, the same in every process."""
     start = shift * 7919 % _CHUNK
     return _signs()[start : start + count] if count <= _CHUNK else _signs().repeat(count // _CHUNK)[:count]
 
 
-def raw(tensor: Any) -> bytes:
+def raw(tensor: Tensor) -> bytes:
     if numpy is not None and type(tensor) is torch.Tensor:
         with contextlib.suppress(TypeError, RuntimeError):  # several times faster, where numpy can hold it
             return bytes(tensor.clone().numpy().tobytes())  # numpy() would forbid the script to resize its tensor
@@ -109,7 +109,7 @@ def gradient_sketches(weights: dict[str, Tensor], *, scale: float = 1.0) -> dict
         return {name: raw(folded(each.grad) * scale) for name, each in weights.items() if each.grad is not None}
 
 
-def state_sketch(tensor: Any) -> bytes:
+def state_sketch(tensor: Tensor) -> bytes:
     """Sketch a tensor that only has to equal another. An infinite element, as in a mask, does not hide the rest."""
     tensor = whole(tensor)
     if tensor.is_floating_point() and tensor.element_size() > 1 and not math.isfinite(tensor.sum()):
@@ -130,7 +130,7 @@ def leaves(value: Any, *, depth: int = 6) -> Iterator[Any]:
         yield value
 
 
-def tensors_in(value: Any, *, depth: int = 6) -> list[Any]:
+def tensors_in(value: object, *, depth: int = 6) -> list[Tensor]:
     return [leaf for leaf in leaves(value, depth=depth) if isinstance(leaf, torch.Tensor)]
 
 
@@ -161,11 +161,11 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _rebuild(content: bytes, dtype: Any, shape: tuple[int, ...], device: str) -> Any:
+def _rebuild(content: bytes, dtype: torch.dtype, shape: tuple[int, ...], device: str) -> Tensor:
     return torch.frombuffer(bytearray(content), dtype=dtype).reshape(shape).to(device, copy=True)
 
 
-def pickled(value: Any) -> bytes | None:
+def pickled(value: object) -> bytes | None:
     """Return the value's pickle, or None if it has none. Only processes of this same run ever load it."""
     buffer = io.BytesIO()
     try:
@@ -175,7 +175,7 @@ def pickled(value: Any) -> bytes | None:
     return buffer.getvalue()
 
 
-def digest(value: Any) -> int:
+def digest(value: object) -> int:
     """Identify a sample by its content."""
     state = hashlib.blake2b(digest_size=7)
     for leaf in leaves(value):
@@ -184,7 +184,7 @@ def digest(value: Any) -> int:
     return int.from_bytes(state.digest(), "big")
 
 
-def row_digests(tensor: Any) -> list[int]:
+def row_digests(tensor: Tensor) -> list[int]:
     content = memoryview(raw(tensor))
     width = len(content) // max(1, len(tensor))
     rows = (content[row * width : (row + 1) * width] for row in range(len(tensor)))

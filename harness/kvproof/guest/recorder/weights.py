@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
 
 from .patching import wrap
 from .tensors import signs, whole
@@ -17,20 +19,20 @@ from .tensors import signs, whole
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "OptimizedModule", "FullyShardedDataParallel", "_FabricModule"}
 
 
-def is_a(value: Any, names: set[str]) -> bool:
+def is_a(value: object, names: set[str]) -> bool:
     """Test by class name, for libraries that may not be installed."""
     return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
-def is_wrapper(module: Any) -> bool:
+def is_wrapper(module: Module) -> bool:
     return is_a(module, _WRAPPERS)
 
 
-def _is_ready(tensor: Any) -> bool:
+def _is_ready(tensor: Tensor) -> bool:
     return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
 
 
-def _unwrapped(module: Any, prefix: str = "") -> list[tuple[str, Any]]:
+def _unwrapped(module: Module, prefix: str = "") -> list[tuple[str, Module]]:
     """List a module and those below it, by paths from which the wrappers are left out."""
     found = [(prefix, module)]
     for name, child in module._modules.items():
@@ -41,23 +43,23 @@ def _unwrapped(module: Any, prefix: str = "") -> list[tuple[str, Any]]:
 
 class Models:
     def __init__(self) -> None:
-        self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
-        self.optimizers: list[Any] = []
-        self._known: tuple[Any, ...] = ()
+        self.optimizers: list[Optimizer] = []
+        self._known: tuple[int, ...] = ()
         self._names: dict[int, str] = {}
-        self._tops: list[tuple[str, Any]] = []
-        self.used: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # modules that were called
+        self._tops: list[tuple[str, Module]] = []
+        self.used: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()  # modules that were called
         self._computed_with: set[int] = set()  # in the first step
         wrap(torch.nn.Module, "__init__", self._note_module)
         wrap(torch.nn.Module, "__setstate__", self._note_module)
         wrap(torch.optim.Optimizer, "__init__", self._note_optimizer)
 
-    def _note_module(self, original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
+    def _note_module(self, original: Callable[..., None], module: Module, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
         self._modules[next(self._serials)] = module
 
-    def _note_optimizer(self, original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def _note_optimizer(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self.optimizers.append(optimizer)
 
@@ -68,12 +70,12 @@ class Models:
         """FSDP computes with a gathered copy of a sharded weight, so those are all taken to be used."""
         return id(weight) in self._computed_with or hasattr(weight, "full_tensor")
 
-    def _outermost(self) -> list[Any]:
+    def _outermost(self) -> list[Module]:
         modules = [module for module in self._modules.values() if not is_wrapper(module)]
         inner = {id(below) for module in modules for _, below in _unwrapped(module)[1:]}
         return [module for module in modules if id(module) not in inner]
 
-    def trained(self, optimizer: Any = None) -> dict[str, Any]:
+    def trained(self, optimizer: Optimizer | None = None) -> dict[str, Tensor]:
         """Return the parameters of one optimizer or of all, by name."""
         groups = [group for each in self.optimizers for group in each.param_groups]
         everything = {id(tensor): tensor for group in groups for tensor in group["params"]}
@@ -83,7 +85,7 @@ class Models:
         chosen = optimizer.param_groups if optimizer else groups
         return {self._names[id(tensor)]: tensor for group in chosen for tensor in group["params"] if _is_ready(tensor)}
 
-    def _assign_names(self, trained: dict[int, Any]) -> None:
+    def _assign_names(self, trained: dict[int, Tensor]) -> None:
         tops = [top for top in self._outermost() if any(id(tensor) in trained for tensor in top.parameters())]
         self._tops = _labelled(tops) if len(tops) > 1 else [("", top) for top in tops]
         for label, top in self._tops:
@@ -94,7 +96,7 @@ class Models:
         for position, identity in enumerate(trained):
             self._names.setdefault(identity, f"parameter {position}")
 
-    def _untrained(self, tops: list[tuple[str, Any]], *, statistics: bool) -> dict[str, Any]:
+    def _untrained(self, tops: list[tuple[str, Module]], *, statistics: bool) -> dict[str, Tensor]:
         found = {}
         for label, top in tops:
             for path, module in _unwrapped(top, label):
@@ -105,15 +107,15 @@ class Models:
                         found[path + name] = tensor
         return found
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Tensor]:
         """Return all that the trained models hold."""
         trained = self.trained()
         return {**self._untrained(self._tops, statistics=True), **trained}
 
-    def _called(self) -> list[Any]:
+    def _called(self) -> list[Module]:
         return [top for top in self._outermost() if any(id(module) in self.used for module in top.modules())]
 
-    def _untrained_with(self, others: list[Any]) -> dict[str, Any]:
+    def _untrained_with(self, others: list[Module]) -> dict[str, Tensor]:
         """Return what no optimizer updates, in the trained models and in these, but for running statistics."""
         self.trained()
         trained = {id(top) for _, top in self._tops}
@@ -121,11 +123,11 @@ class Models:
         found = self._untrained(tops, statistics=False)
         return {name: tensor for name, tensor in found.items() if name not in self._names.values()}
 
-    def fixed(self) -> dict[str, Any]:
+    def fixed(self) -> dict[str, Tensor]:
         """Return what no optimizer updates, in each model that has been called."""
         return self._untrained_with(self._called())
 
-    def untrained_among(self, ids: Container[int]) -> dict[str, Any]:
+    def untrained_among(self, ids: Container[int]) -> dict[str, Tensor]:
         """Name those of some tensors that no optimizer updates."""
         holders = [top for top in self._called() if any(id(tensor) in ids for tensor in top.parameters())]
         return {name: tensor for name, tensor in self._untrained_with(holders).items() if id(tensor) in ids}
@@ -135,7 +137,7 @@ class Models:
         inside = {id(tensor) for top in self._called() for tensor in top.parameters()}
         return sum(tensor.numel() for tensor in self.trained().values() if id(tensor) not in inside)
 
-    def left_to_others(self) -> dict[str, Any]:
+    def left_to_others(self) -> dict[str, Tensor]:
         """Return the trainable parameters that no optimizer here holds, as when the ranks share out the updates."""
         self.trained()
         untrained = self._untrained(self._tops, statistics=False).items()
@@ -146,10 +148,10 @@ class Models:
         held = {id(tensor): tensor for top in self._outermost() for tensor in top.parameters()}
         return sum(tensor.numel() for tensor in held.values() if tensor.requires_grad and _is_ready(tensor))
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> dict[str, Tensor]:
         return {name: whole(tensor).cpu() for name, tensor in self.state().items()}
 
-    def restore(self, weights: dict[str, Any], *, perturb: bool) -> None:
+    def restore(self, weights: dict[str, Tensor], *, perturb: bool) -> None:
         """Overwrite the tensors. With `perturb`, move the weights by a rounding error of float32 or float64."""
         for name, tensor in self.state().items():
             target = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
@@ -160,11 +162,11 @@ class Models:
                         target.data.copy_(source)
 
 
-def _is_weight(tensor: Any) -> bool:
+def _is_weight(tensor: Tensor) -> bool:
     return bool(tensor.requires_grad) or isinstance(tensor, torch.nn.Parameter)
 
 
-def is_narrow_weight(tensor: Any) -> bool:
+def is_narrow_weight(tensor: Tensor) -> bool:
     return _is_weight(tensor) and tensor.dtype in (torch.float16, torch.bfloat16)
 
 
@@ -180,7 +182,7 @@ def _own_part(source: Tensor, weight: Any) -> Tensor:
     return source
 
 
-def _perturbed(source: Any, tensor: Any) -> Any:
+def _perturbed(source: Tensor, tensor: Tensor) -> Tensor:
     """Move elements by about one unit in their last place: all of a weight, or in 16 bits a few.
 
     Sums in 16 bits are made in float32, so another order of addition tips only that share of their results.
@@ -196,7 +198,7 @@ def _perturbed(source: Any, tensor: Any) -> Any:
     return moved.view(source.shape)
 
 
-def _labelled(tops: list[Any]) -> list[tuple[str, Any]]:
+def _labelled(tops: list[Module]) -> list[tuple[str, Module]]:
     """Label several models by class, as in "Generator:" or "Linear#2:"."""
     seen: collections.Counter[str] = collections.Counter()
     labelled = []

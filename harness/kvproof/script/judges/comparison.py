@@ -155,6 +155,29 @@ class Comparison:
                     return factor, chosen
         return None
 
+    def named_factor(self, factor: float) -> str:
+        """Describe a factor that is made of the counts of devices and micro-batches. Rounding makes none of those."""
+        devices, micro_batches = len(self.ranks), self.ranks[0].micro
+        sizes = {
+            devices**2: "the device count squared",
+            devices * micro_batches: "the devices times the micro-batches",
+            micro_batches: "the number of micro-batches",
+        } | {devices: "the device count"}
+        for size, name in sorted(sizes.items()):
+            if size > 1 and self.is_about(factor, size):
+                return f"{size} x the expected one, {name}"
+            if size > 1 and self.is_about(factor, 1 / size):
+                return f"1/{size} of the expected one, {name}"
+        return ""
+
+    @property
+    def is_reduced_twice(self) -> bool:
+        """Whether gradients went through a reduction in the backward pass, and through one outside it."""
+        return {"reduction", "manual reduction"} <= self.sites.keys()
+
+    def cause_of(self, factor: float) -> str:
+        return "doubled-reduction" if factor > 1 and self.is_reduced_twice else "gradient-factor"
+
     def follows_forward(self, replay: Step) -> bool:
         close = replay.forward_gap <= max(1e-3, self.floor)
         return close and not any(step.overflowed for step in self.ranks)

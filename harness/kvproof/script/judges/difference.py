@@ -170,7 +170,7 @@ def judge(step: Comparison, *, usual: bool, noise: float) -> Finding | Pass:
     scaled = step.factor(step.expected) if step.joined else None
     outgrown = scaled is not None and _outgrew_its_divisor(step, scaled[0])
     scaled = None if outgrown else scaled
-    named = scaled if scaled and explanations.named_factor(step, scaled[0]) else None
+    named = scaled if scaled and step.named_factor(scaled[0]) else None
     if named and (named[0] > 1 or not substituted):  # a count of its own data would make the replay's gradient larger
         return _scaled(step, *named)
     replayed = pieces.replayed(step)
@@ -179,7 +179,7 @@ def judge(step: Comparison, *, usual: bool, noise: float) -> Finding | Pass:
             return _scaled(step, *named)
         return _without_joined_replay(step) if outgrown else _split_matters(step, replayed, usual=usual)
     by_parts = step.factor(replayed.mean) if replayed else None
-    if replayed and by_parts and explanations.named_factor(step, by_parts[0]) and not (scaled and not substituted):
+    if replayed and by_parts and step.named_factor(by_parts[0]) and not (scaled and not substituted):
         return explanations.scaled(step, *by_parts, replayed.mean)
     if (outgrown or not step.joined_is_exact) and (found := _from_the_ranks_alone(step, usual=usual)):
         return found

@@ -77,7 +77,7 @@ def _judge_step(step: Comparison, *, usual: bool, noise: float) -> Finding | Pas
         message = "a partial gradient is clipped; so far that has made no difference from one device"
         return explanations.finding(step, "warn", "partial-clipping", message, advice, "clip")
     if step.before_clip and not (final := Comparison(trial, index, before_clip=False)).agrees:
-        if final.is_blurred or ("manual reduction" in step.sites and "reduction" in step.sites):
+        if final.is_blurred or step.is_reduced_twice:
             return difference.judge(final, usual=usual, noise=noise)
         message = "the gradient is right before clipping, and unlike one device's after it"
         pattern = "the limit, or a scaling after the clipping, depends on the world size"

@@ -35,7 +35,7 @@ def judge_mirrored(step: Comparison) -> Finding | None:
         # The script's own constant, as in half a squared error, cannot be told from the device count.
         factor = next((factor for factor in (devices, 1 / devices) if _has(step, sizes, factor)), None)
         return explanations.scaled_loss(step, factor) if factor else None
-    if _has(step, sizes, reduction) and explanations.named_factor(step, reduction):
+    if _has(step, sizes, reduction) and step.named_factor(reduction):
         return explanations.scaled(step, reduction, step.names, step.actual / reduction)
     message = (
         f"the script refuses one device, and its reduction gives {reduction:.3g} x the mean of the ranks' gradients"

@@ -1,0 +1,27 @@
+"""Adds the event logs of corpus cases to logs/, where they then stay as they are: they are samples of a stored format.
+
+cd tests/kvproof; python -m script.record_logs EXE CASE...
+"""
+
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+
+from kvproof import script
+from kvproof.script import event_log
+from kvproof.script.verdicts import Subject
+
+from .cases import CORPUS, cases_in, text_of
+
+python, *names = sys.argv[1:]
+cases, logs = cases_in(CORPUS.glob("*.toml")), Path(__file__).resolve().with_name("logs")
+for name in names:
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        Path("train.py").write_text(text_of(cases[name]))
+        script.check("train.py", python=python, steps=cases[name].get("steps", 3), out="report")
+        [file] = Path("report/evidence").iterdir()
+        log = event_log.load(file)
+    log.subject = Subject("train.py", "kvproof script train.py", {})
+    with (logs / f"{name}{event_log.SUFFIX}").open("xb") as kept:
+        kept.write(event_log.encode(log))
