@@ -112,7 +112,7 @@ def _count(visibility: _Visibility, world: int, _: Callable[[], int]) -> int:
 
 
 def _share_generator(world: int) -> None:
-    torch.cuda.default_generators = torch.cuda.default_generators[:1] * world
+    torch.cuda.default_generators = torch.cuda.default_generators[:1] * world  # type: ignore[assignment]
 
 
 @contextlib.contextmanager

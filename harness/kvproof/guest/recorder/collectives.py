@@ -22,7 +22,7 @@ from .patching import wrap
 from .tensors import tensors_in, unwatched
 
 Call = Dict[str, Any]  # an operator's arguments, by name and in order. The first is the one that it writes to, if any.
-_AVERAGE = int(distributed.ReduceOp.AVG)
+_AVERAGE = distributed.ReduceOp.AVG.value
 
 
 def _operator(name: str) -> Any:
@@ -151,7 +151,7 @@ def _copy_back(outputs: Any, results: Any) -> None:
 
 def _in_place_of(name: str, outputs: Any, future: Any) -> Any:
     """Return what the operator would, with a piece of work that is done when the future is."""
-    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
     return (outputs, work) if len(_operator(name)._schema.returns) > 1 else work
 
 
@@ -173,7 +173,8 @@ def _kernel(name: str, *args: Any, **kwargs: Any) -> Any:
         if not (composition or averages or name == "reduce_" or unfit):
             return _start(name, given)
         call = {key: _on_host(value) for key, value in given.items()}
-        outputs, (results, inputs, *_), future = args[0], call.values(), torch.futures.Future()
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        outputs, (results, inputs, *_) = args[0], call.values()
         if name in ("send", "recv_"):  # these must not block: both ends may send first, or receive first
             waiting = (_work(_start(name, call)), [] if name == "send" else outputs, results, future)
             threading.Thread(target=_finish_later, args=waiting, daemon=True).start()

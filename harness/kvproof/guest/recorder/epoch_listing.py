@@ -107,7 +107,8 @@ class _Listing:
     """What a sampler gives, summed up as it comes."""
 
     def __init__(self, loader: Any, plan: Plan) -> None:
-        dataset, self._subsets = loader.dataset, []
+        dataset = loader.dataset
+        self._subsets: list[Any] = []  # each one's indices: a list, an array or a tensor
         self.length = length_of(dataset) or length_of(loader.sampler)
         while isinstance(dataset, Subset):
             self._subsets.append(dataset.indices)

@@ -8,15 +8,12 @@ from kvproof.guest.protocol.script import Occurrence
 
 from . import source_lines
 from .observer import Observer
-from .tensors import state_sketch, unwatched
+from .tensors import local, state_sketch, unwatched
 
 
 def _own_parts(tensors: dict[str, Tensor]) -> dict[str, bytes]:
     """Sketch what this rank holds, since the others need not be at the same point."""
-    return {
-        name: state_sketch(tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor)
-        for name, tensor in tensors.items()
-    }
+    return {name: state_sketch(local(tensor)) for name, tensor in tensors.items()}
 
 
 class HandUpdates:

@@ -38,8 +38,9 @@ def _group_of(arguments: Any) -> list[int]:
             if isinstance(each, torch.ScriptObject):
                 return list(distributed.get_process_group_ranks(distributed.ProcessGroup.unbox(each)))
             if isinstance(each, str):
+                name: Any = each
                 return list(
-                    distributed.get_process_group_ranks(torch._C._distributed_c10d._resolve_process_group(each))
+                    distributed.get_process_group_ranks(torch._C._distributed_c10d._resolve_process_group(name))
                 )
     return []
 
@@ -48,7 +49,7 @@ class Operators(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, observer: Observer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._observer, self._tape = observer, observer.tape
         self._terms = LossTerms()
         self._collectives = itertools.count(1)

@@ -57,6 +57,12 @@ def address(tensor: Tensor) -> int:
         return 0
 
 
+def local(tensor: Tensor) -> Tensor:
+    """Return the part of a tensor that this process holds."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def whole(tensor: Tensor) -> Tensor:
     """Return a plain dense tensor. For a sharded one this is a collective, which every rank must call."""
     tensor = tensor.detach()

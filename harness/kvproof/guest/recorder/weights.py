@@ -14,7 +14,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from .patching import wrap
-from .tensors import signs, whole
+from .tensors import local, signs, whole
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "OptimizedModule", "FullyShardedDataParallel", "_FabricModule"}
 
@@ -154,7 +154,7 @@ class Models:
     def restore(self, weights: dict[str, Tensor], *, perturb: bool) -> None:
         """Overwrite the tensors. With `perturb`, move the weights by a rounding error of float32 or float64."""
         for name, tensor in self.state().items():
-            target = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor
+            target = local(tensor)
             if name in weights and weights[name].shape == tensor.shape and target.layout == torch.strided:
                 with torch.no_grad():
                     source = _own_part(_perturbed(weights[name], tensor) if perturb else weights[name], tensor)
