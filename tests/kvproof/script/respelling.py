@@ -45,8 +45,10 @@ def _picked(scores, classes, weight=None, size_average=None, ignore_index=-100, 
     return _reduced(-scores.float().gather(1, safe.unsqueeze(1)).squeeze(1) * shares, reduction, shares.sum())
 
 def _cross_entropy(scores, classes, *arguments, label_smoothing=0.0, **options):
-    assert not label_smoothing
-    return _picked(scores.float() - scores.float().logsumexp(1, keepdim=True), classes, *arguments, **options)
+    logarithms = scores.float() - scores.float().logsumexp(1, keepdim=True)
+    if label_smoothing:
+        logarithms = logarithms.lerp(logarithms.mean(1, keepdim=True), label_smoothing)
+    return _picked(logarithms, classes, *arguments, **options)
 
 def _squared_error(given, wanted, reduction="mean"):
     return _reduced((given.float() - wanted) ** 2, reduction, given.numel())

@@ -113,16 +113,26 @@ def _paired_rows(joined: Tensor, pieces: Sequence[Tensor], dimension: int, *, le
     return order
 
 
+def _rest_is_padding(found: Arrangement, joined: Tensor, pieces: Sequence[Tensor]) -> bool:
+    """Say whether all that the pieces leave free has one value. If not, it is other rows."""
+    free = torch.ones_like(joined, dtype=torch.bool)
+    found.fill(free, [torch.zeros_like(piece, dtype=torch.bool) for piece in pieces])
+    rest = joined[free]
+    return bool((rest == rest[:1]).all())
+
+
 def arrangement_of(joined: Tensor, pieces: Sequence[Tensor]) -> Arrangement | None:
     """Find how `joined` is made of the pieces' rows, to within rounding, if it is."""
     dimension = batch_dimension(pieces, joined.shape)
     if dimension is None:
         return None
+    widest = [max(sizes) for sizes in zip(*(piece.shape for piece in pieces))]
+    is_filled = all(widest[each] == size for each, size in enumerate(joined.shape) if each != dimension)
     close = max(1e-4, 4 * torch.finfo(joined.dtype).eps) if joined.is_floating_point() else 1e-4
     for reordered in (False, True):
         for left in (False, True):
             found = Arrangement(_paired_rows(joined, pieces, dimension, left_padded=left) if reordered else None, left)
-            if found.gap(joined, pieces) <= close:
+            if found.gap(joined, pieces) <= close and (is_filled or _rest_is_padding(found, joined, pieces)):
                 return found
     return None
 

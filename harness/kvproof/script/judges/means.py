@@ -58,8 +58,8 @@ class _Term:
 
     @property
     def share(self) -> Vector:
-        """How much of a mean over its elements the loss holds."""
-        return self.weight if self.from_scalar and self.distance else self.weight * self.nonzero
+        """How much of a mean over its elements the loss holds. An operator that ends in a scalar may take the mean."""
+        return np.where(self.from_scalar & (self._table("distance") > 0), self.weight, self.weight * self.nonzero)
 
     def counts(self, table: Vector) -> Counts:
         return Counts(table, self.terms[0][0].site)

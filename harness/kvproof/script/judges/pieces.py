@@ -84,9 +84,11 @@ def replayed(step: Comparison) -> Pieces | None:
         else:
             return None
         scales.append(scale * len(step.ranks))
-    if any(replay.substituted for replay in replays) and np.ptp(scales) > step.floor * max(scales):
-        return None  # it may have divided its gradient by a count of its own data
-    return Pieces(labels, np.array(vectors), scales) if np.isfinite(vectors).all() else None
+    found = Pieces(labels, np.array(vectors), scales)
+    rescaled = any(replay.substituted for replay in replays) and np.ptp(scales) > step.floor * max(scales)
+    if rescaled and step.misfits(step.actual, found.mean):  # it may have divided by a count of its own data
+        return None
+    return found if np.isfinite(vectors).all() else None
 
 
 def computed(step: Comparison) -> Pieces:

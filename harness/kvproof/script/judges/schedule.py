@@ -158,6 +158,8 @@ def _judge_curve(trial: Trial, optimizer: int, group: int, span: Span | None) ->
         by_samples = _follows(rates, baseline.rates, ratio, devices) and not runs_out
     if ratio != 1 and by_samples:
         return agrees(summary="the learning rate follows one device's, sample by sample")
+    if ratio != 1 and not span and len(rates) < _FEWEST_POINTS:
+        return skipped("there are too few steps to compare the schedule sample by sample")
     if expected.ticks and actual.ticks != expected.ticks:
         ticks = f"{actual.ticks:.3g} times for each step, and {expected.ticks:.3g} on one device"
         return replace(wrong, pattern=f"the scheduler advances {ticks}")

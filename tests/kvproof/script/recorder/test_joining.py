@@ -49,6 +49,12 @@ def test_other_rows_have_no_arrangement(change):
     assert arrangement_of(change(torch.cat(pieces)), pieces) is None
 
 
+def test_a_micro_batch_may_be_padded_further_but_other_rows_are_no_padding():
+    piece = torch.randn(2, 3)
+    assert arrangement_of(pad(piece, (0, 2)), [piece]) is not None
+    assert arrangement_of(torch.cat([piece, torch.randn(2, 3)]), [piece]) is None
+
+
 def test_one_other_token_is_no_rounding():
     tokens = torch.full((2, 512), 50_000)
     other = tokens.clone()
