@@ -33,12 +33,12 @@ class ScriptRunner:
         self._request, self._interpreter, self._progress = request, interpreter, progress
         # A script may train in its own process on one device, and start others only for several.
         self._launch_one = self._launch_several = "command" if request.command else "ranks"
-        self._shown_cards = 0
+        self._shown_cards, self._cards_for_libraries = 0, False
         self.runs = 0  # of the script; the ranks of one job count as one
 
     def find_baseline(self) -> Trace:
-        """Run the script on one device. If it will not train so, try it as one process of a machine with more cards."""
-        request, self._shown_cards = self._request, 0
+        """Run the script on one device. If it will not train so, try it with more cards to count."""
+        request, self._shown_cards, self._cards_for_libraries = self._request, 0, False
         first = self.run_baseline(request.steps)
         if first.steps or first.ending.how == "late" or not (request.cpu or self._interpreter.cards):
             return first
@@ -46,6 +46,10 @@ class ScriptRunner:
         if (second := self.run_baseline(request.steps)).steps:
             return second
         self._shown_cards = 0
+        self._cards_for_libraries = request.cpu and first.ending.how == "crashed"  # one of them may insist on CUDA
+        if self._cards_for_libraries and (third := self.run_baseline(request.steps)).steps:
+            return third
+        self._cards_for_libraries = False
         return first
 
     def run_baseline(self, steps: int, *, patient: bool = False) -> Trace:
@@ -132,6 +136,7 @@ class ScriptRunner:
             command=f"{self._request.command.replace(_DEVICES, count)} {shlex.join(arguments)}".strip(),
             launch=self._launch_one if plan.world == 1 else self._launch_several,
             shown_cards=self._shown_cards if plan.world == 1 else 0,
+            cards_for_libraries=self._cards_for_libraries,
             position=position,
         )
         if plan.launch != "ranks":
@@ -155,6 +160,8 @@ class ScriptRunner:
         made += launch.changes(os.environ, as_ranks=plan.launch == "ranks")
         if plan.shown_cards:
             made.append(f"on one device it counted {plan.shown_cards} cards, since it does not train with fewer")
+        if plan.cards_for_libraries:
+            made.append("its libraries were told that CUDA is available, since it crashes otherwise")
         if plan.role == "replay":
             made.append("the replays were given the ranks' weights, samples and random draws")
             if plan.world > 1:

@@ -41,7 +41,7 @@ NOT_JUDGED = {("error", "gradients-not-judged")}
         ("one-operator-takes-a-masked-mean", NOT_JUDGED),
         ("divided-by-a-count-of-other-things", NOT_JUDGED),
         ("gradient-divided-by-own-count", {("fail", "mean-of-means")}),
-        ("logarithm-of-a-mean-with-two-optimizers", NOT_JUDGED),
+        ("soft-mask", NOT_JUDGED),
         ("sharded-mixup", set()),
     ],
 )

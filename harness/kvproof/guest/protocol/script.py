@@ -84,6 +84,7 @@ class Plan(Message):
     shelter: Shelter = field(default_factory=Shelter)
     cards: list[str] = field(default_factory=list)  # those that the server found; none with `cpu`
     cards_problem: str = ""  # why the cards that the driver lists cannot be used
+    cards_for_libraries: bool = False  # with `cpu`, libraries other than torch are told of the cards too
     shown_cards: int = 0  # how many the script counts, if more than its world size
     position: int = 0  # of its job's rank 0, among the ranks of all the jobs that run together
     variables: dict[str, str] = field(default_factory=dict)  # what a launcher would set

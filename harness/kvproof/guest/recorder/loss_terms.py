@@ -68,7 +68,7 @@ class LossTerms:
         term.from_scalar = tensor.numel() == 1
         self._others += term.distance > 1
         self._uniform += not term.distance
-        if term.distance < _FARTHEST and self._uniform < _MOST_UNIFORM:
+        if term.nonzero and term.distance < _FARTHEST and self._uniform < _MOST_UNIFORM:
             self._followed[address(result)] = (result, term)
         return term if result.numel() > 1 else None
 

@@ -53,7 +53,7 @@ def _stand_in_for_streams() -> None:
             setattr(torch.cpu.Stream, name, getattr(_Stream(), name))
 
 
-def on_the_cpu(rank: Callable[[], int], world: int) -> Placement:
+def on_the_cpu(rank: Callable[[], int], world: int, *, and_libraries: bool) -> Placement:
     """Return the context in which the script must run. It counts `world` cards."""
     placement = Placement("cpu")
     properties = types.SimpleNamespace(name="CPU", total_memory=1 << 34, major=8, minor=0, multi_processor_count=1)
@@ -71,8 +71,8 @@ def on_the_cpu(rank: Callable[[], int], world: int) -> Placement:
         "get_rng_state_all": [torch.get_rng_state()] * world,
     }
     for name, value in answers.items():
-        tell_script(name, functools.partial(_answer, value))
-    tell_current_device(rank, world)
+        tell_script(name, functools.partial(_answer, value), and_libraries=and_libraries)
+    tell_current_device(rank, world, and_libraries=and_libraries)
     replace_class(torch.cuda, "device", constant(contextlib.nullcontext()))
     _stand_in_for_streams()
     generator = torch.Generator

@@ -68,19 +68,20 @@ def constant(value: Any) -> Callable[..., Any]:
     return lambda *_, **__: value
 
 
-def tell_script(name: str, answer: Callable[..., Any]) -> None:
-    """Answer the script's own calls of a CUDA function. Libraries still get the truth."""
+def tell_script(name: str, answer: Callable[..., Any], *, and_libraries: bool = False) -> None:
+    """Answer the script's own calls of a CUDA function. torch always gets the truth."""
 
     def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return (answer if source_lines.called_by_user() else original)(*args, **kwargs)
+        is_told = not source_lines.called_by_torch() if and_libraries else source_lines.called_by_user()
+        return (answer if is_told else original)(*args, **kwargs)
 
     for module in (torch.cuda, getattr(torch, "accelerator", None)):
         wrap(module, name, around, needed_by=())
 
 
-def tell_current_device(rank: Callable[[], int], count: int) -> None:
+def tell_current_device(rank: Callable[[], int], count: int, *, and_libraries: bool = False) -> None:
     for name in ("current_device", "current_device_index"):
-        tell_script(name, lambda *_, **__: rank() % count)
+        tell_script(name, lambda *_, **__: rank() % count, and_libraries=and_libraries)
 
 
 def replace_class(owner: Any, name: str, make: Callable[..., Any], *, for_libraries: bool = False) -> None:

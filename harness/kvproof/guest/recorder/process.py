@@ -73,7 +73,7 @@ class _Recorder:
         if plan.cards:
             self._modes.enter_context(cards.on_a_card(plan, self._rank, shown))
         elif plan.cpu:
-            self._modes.enter_context(no_cards.on_the_cpu(self._rank, shown))
+            self._modes.enter_context(no_cards.on_the_cpu(self._rank, shown, and_libraries=plan.cards_for_libraries))
         # These would slow a launcher or a helper down, so only a rank enters them.
         self._idle_modes: list[contextlib.AbstractContextManager[object]] = [Forward(observer), Operators(observer)]
 

@@ -71,6 +71,10 @@ def called_by_user() -> bool:
     return is_users(next(frames()).f_code.co_filename)
 
 
+def called_by_torch() -> bool:
+    return str(next(frames()).f_globals.get("__name__")).partition(".")[0] == "torch"
+
+
 def calling_library() -> str:
     """Return the package that the user's code called to get here, such as "transformers"."""
     inner = list(itertools.takewhile(lambda frame: not is_users(frame.f_code.co_filename), frames()))

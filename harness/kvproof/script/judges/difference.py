@@ -149,14 +149,26 @@ def _reweighted(step: Comparison, replayed: Pieces, expected: Vector, *, confirm
     return explanations.reweighted(step, cause, dict(zip(replayed.labels, weights, strict=True)), expected)
 
 
-def _unexplained(step: Comparison, *, usual: bool, noise: float) -> Finding:
+def _in_the_loss(step: Comparison, *, replayed: bool, usual: bool) -> Finding | None:
+    """The rank replays are missing, or are no guide since the ranks share a count. Their own gradients still are."""
+    if step.ranks[0].mixes_ranks or (replayed and not means.has_unequal_counts(step)):
+        return None
+    reduction = pieces.reduction_factor(step)
+    if reduction is not None and (counts := means.unequal_counts(step)):
+        return explanations.mean_of_means(step, counts, usual=usual)
+    if reduction is not None and step.is_about(reduction, 1) and means.weighs_terms_as_one_device(step):
+        return explanations.weighted_loss(step) if means.has_sample_weights(step) else explanations.coupled_loss(step)
+    return None
+
+
+def _unexplained(step: Comparison, *, replayed: bool, usual: bool, noise: float) -> Finding:
     """The joined replay was faithful, and differs."""
     error = step.error(step.actual, step.expected)
     if not usual and error < _KINK:
         return skipped("a small difference at a few steps may be rounding that tipped a ReLU or a maximum")
     if step.is_blurred or (step.precision.endswith("16") and error < 2 * noise):
         return unjudged("gradients", f"one rounding error in the weights moves the gradient by up to {noise:.0%}")
-    return explanations.differs(step)
+    return _in_the_loss(step, replayed=replayed, usual=usual) or explanations.differs(step)
 
 
 def judge(step: Comparison, *, usual: bool, noise: float) -> Finding | Pass:
@@ -196,4 +208,4 @@ def judge(step: Comparison, *, usual: bool, noise: float) -> Finding | Pass:
         return found
     if not faithful or (substituted and not step.ranks[0].mixes_ranks):
         return unjudged("gradients", explanations.not_repeated(step))
-    return _unexplained(step, usual=usual, noise=noise)
+    return _unexplained(step, replayed=bool(replayed), usual=usual, noise=noise)

@@ -57,6 +57,11 @@ class _Term:
         return self.terms[0][0].from_scalar
 
     @property
+    def is_near(self) -> bool:
+        """Whether it shows the loss's own weights, and nothing of the model yet."""
+        return self.from_scalar or not self.distance
+
+    @property
     def share(self) -> Vector:
         """How much of a mean over its elements the loss holds. An operator that ends in a scalar may take the mean."""
         return np.where(self.from_scalar & (self._table("distance") > 0), self.weight, self.weight * self.nonzero)
@@ -117,7 +122,7 @@ def _joined_terms(step: Comparison, micro_batch: int) -> Iterator[_Term]:
 def _adds_up(step: Comparison, micro_batch: int, term: _Term) -> bool:
     """Counts of samples or tokens add up on one device, and counts of pairs do not."""
     joined = [each.nonzero.sum() for each in _joined_terms(step, micro_batch)] if step.joined_is_exact else []
-    return not joined or term.nonzero.sum() in joined or term.distance > 1
+    return not joined or term.nonzero.sum() in joined
 
 
 def has_sample_weights(step: Comparison) -> bool:
@@ -160,7 +165,7 @@ def weighs_elements_alike(step: Comparison) -> bool:
     terms = _terms(step.ranks)
     for number, micro_batch in enumerate(step.ranks[0].micro_batches):
         key = number if len(step.ranks[0].micro_batches) > 1 else -1
-        near = [term for (own, _), term in terms.items() if own == key and (term.from_scalar or not term.distance)]
+        near = [term for (own, _), term in terms.items() if own == key and term.is_near]
         tops = [term for term in near if term.from_scalar]
         if not tops or len(tops) < sum(term.from_scalar for term in micro_batch.terms.values()):
             return False
@@ -174,10 +179,28 @@ def weighs_elements_alike(step: Comparison) -> bool:
     return bool(step.ranks[0].micro_batches)
 
 
+def weighs_terms_as_one_device(step: Comparison) -> bool:
+    """Say whether each term of the ranks' losses has, on average, the weight that one of one device's has."""
+    joined = [float(term.share.sum()) for term in _joined_terms(step, -1)]
+    near = [term for (number, _), term in _terms(step.ranks).items() if number < 0 and term.is_near]
+    # What spreads a scalar over the elements of a sum grows with the batch.
+    sizes = [
+        [term.share.sum() / len(step.ranks), term.share.sum() if term.from_scalar and not term.distance else 0]
+        for term in near
+    ]
+    return bool(near) and all(
+        np.isclose(np.array(each)[:, None], joined, rtol=step.floor, atol=0).any() for each in sizes
+    )
+
+
+def has_unequal_counts(step: Comparison) -> bool:
+    return any(term.is_near and np.ptp(term.nonzero, axis=0).any() for term in _terms(step.ranks).values())
+
+
 def loss_weights(step: Comparison) -> list[float]:
     """Return for each term how many means over its elements the ranks' losses hold, on average."""
     scale = step.ranks[0].loss_scale
-    near = (term for term in _terms(step.ranks).values() if term.from_scalar or not term.distance)
+    near = (term for term in _terms(step.ranks).values() if term.is_near)
     return [float(term.share.sum(axis=1).mean()) / scale for term in near]
 
 

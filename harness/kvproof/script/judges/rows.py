@@ -16,6 +16,7 @@ _FEWEST_STEPS_IF_ROWS_RECUR = 16
 _FEWEST_KINDS, _FEWEST_IN_ORDER = 8, 24  # of rows, for two ranks to have the same ones by more than chance
 _FEWEST_BATCHES = 4  # in a row, for a repeat at other steps to be more than chance
 _FEWEST_GROUPS = 4
+_CHANCE = 1e-4
 _MOST_BATCHES = 256  # of each rank, that are searched for in the others' rows
 
 Batch = tuple[int, ...]
@@ -103,6 +104,34 @@ def lagged(trial: Trial) -> Iterator[Finding]:
         return
 
 
+def overlapping(trial: Trial) -> Iterator[Finding]:
+    """Find rows that reach two ranks before any rank has come to one of its own again.
+
+    Draws with replacement, and the shards of a next epoch, soon give a rank one of its own rows again.
+    """
+    had: list[set[int]] = [set() for _ in trial.ranks]
+    shared = new_since = 0
+    epoch_ended = False
+    for batches in zip(*(_trained(rank, trial.in_step) for rank in trial.ranks), strict=False):
+        if epoch_ended := any(len(set(rows) - own) < len(rows) for rows, own in zip(batches, had, strict=True)):
+            break
+        before, served = set.union(*had), set(chain(*batches))
+        new_since += len(served - before) if shared else 0  # shards that change hands bring no new rows
+        shared += sum(map(len, batches)) - len(served - before)
+        for own, rows in zip(had, batches, strict=True):
+            own.update(rows)
+    if (1 - 1 / trial.devices) ** shared < _CHANCE and new_since >= shared:
+        # A rank that goes through all the data in an order of its own may be meant to, in a run counted in steps.
+        in_shards = epoch_ended and all(len(own) < 0.9 * len(set.union(*had)) for own in had)
+        yield Finding(
+            "fail" if in_shards else "warn",
+            "samples-repeated",
+            f"{shared} samples reach more than one rank within one pass over the data",
+            trial.ranks[0].steps[0].sites.get("backward", ""),
+            pattern="the shards overlap: all ranks must shuffle with one seed, then take different parts",
+        )
+
+
 def _is_constant(trace: Trace) -> bool:
     return len({tuple(step.rows) for step in trace.steps if step.rows}) <= 1
 
@@ -140,11 +169,12 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         message = f"at every step, {count} samples go to more than one rank"
         yield Finding("fail", "samples-repeated", message, where, pattern="the ranks' slices overlap")
     yield from lagged(trial)
+    yield from overlapping(trial)
     if large := next((step for own in judged for step in own if len(step.rows) < step.samples), None):
         yield unjudged("samples", f"only {len(large.rows)} of the {large.samples} rows of a step could be compared")
     count = sum(len(own) for rows in steps for own in rows)
     yield Pass({"rows": count}, summary=f"the ranks fed the model different samples in {len(judged)} steps")
     yield Note(
         "No loader showed a whole epoch, so dropped samples would not be seen, "
-        "nor repeats that come in another order or that each rank augments."
+        "nor repeats that come after --steps or that each rank augments."
     )
