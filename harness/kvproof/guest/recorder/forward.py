@@ -67,6 +67,7 @@ class Forward(TorchFunctionMode):
         if not self._tape.listening or observer.in_backward or not (observer.model_depth or _is_model(module)):
             return original(module, *args, **kwargs)
         if observer.model_depth:
+            self._substitution.enter_layer(args[0] if args else None)
             return self._run(original, module, args, kwargs)
         trains = observer.active and torch.is_grad_enabled()
         observer.models.used[id(module)] = module
@@ -135,7 +136,7 @@ class Forward(TorchFunctionMode):
             elif pieces and all(piece.shape == output.shape for piece in pieces):
                 self._event.gap = distance([output] * len(pieces), pieces)
             elif pieces:
-                self._event.gap = self._observer.arrangement.gap(output, pieces)
+                self._event.gap = self._observer.arrangement.closest(output, pieces)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

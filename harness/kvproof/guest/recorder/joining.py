@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .tensors import signs
 
+_CLOSE = 1e-4  # relative
 _MOST_COMPARED = 4096  # elements of a row, when rows are paired
 
 
@@ -76,6 +77,14 @@ class Arrangement:
             return 1.0
         return distance(list(self._blocks(self._end_to_end(joined, dimension), pieces, dimension)), pieces)
 
+    def closest(self, joined: Tensor, pieces: Sequence[Tensor]) -> float:
+        """Return the `gap` of this arrangement, or that of another order of the rows if it is smaller."""
+        gap, dimension = self.gap(joined, pieces), batch_dimension(pieces, joined.shape)
+        if dimension is None or gap < _CLOSE:
+            return gap
+        order = _paired_rows(joined, pieces, dimension, left_padded=self.left_padded)
+        return min(gap, Arrangement(order, self.left_padded).gap(joined, pieces))
+
 
 def _plain(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().cpu()
@@ -128,7 +137,7 @@ def arrangement_of(joined: Tensor, pieces: Sequence[Tensor]) -> Arrangement | No
         return None
     widest = [max(sizes) for sizes in zip(*(piece.shape for piece in pieces))]
     is_filled = all(widest[each] == size for each, size in enumerate(joined.shape) if each != dimension)
-    close = max(1e-4, 4 * torch.finfo(joined.dtype).eps) if joined.is_floating_point() else 1e-4
+    close = max(_CLOSE, 4 * torch.finfo(joined.dtype).eps) if joined.is_floating_point() else _CLOSE
     for reordered in (False, True):
         for left in (False, True):
             found = Arrangement(_paired_rows(joined, pieces, dimension, left_padded=left) if reordered else None, left)

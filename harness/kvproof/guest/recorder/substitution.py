@@ -25,6 +25,7 @@ from .tape import Reader
 from .tensors import replaced, tensors_in, unwatched
 
 _MOST_COUNTS = 8  # in one tensor
+_MOST_INNER_INPUTS = 4  # of one call of a model
 
 
 def is_data(tensor: Tensor) -> bool:
@@ -46,6 +47,8 @@ class Substitution:
         self._observer, self._tape = observer, observer.tape
         self._substituted_in: tuple[int, int] | None = None  # the last micro-batch, until inputs are the ranks' again
         self._dealt_in = -1  # the last window in which the ranks' micro-batches were matched with the replay's
+        self._inner_inputs = 0
+        self._rows = 0  # of the last input that was looked up
         self._normalising = False  # torch hands the wrapper of batch norm to the function modes, which call it again
         wrap(torch.nn.functional, "batch_norm", self._batch_norm)
         wrap(distributed_c10d, "all_reduce", self._all_reduce, distributed)
@@ -55,6 +58,7 @@ class Substitution:
         tape, key = self._tape, self._tape.key("inputs", place)
         with tape.paused(), unwatched():
             inputs = [tensor for tensor in tensors_in(call) if is_data(tensor)]
+            self._inner_inputs, self._rows = _MOST_INNER_INPUTS if inputs else 0, len(inputs[0]) if inputs else 0
             if inputs and tape.recording:
                 tape.put(key, [tensor.detach() for tensor in inputs])
             stand_ins = self._look_up(tape, key, inputs) if inputs and isinstance(tape, Reader) else {}
@@ -62,7 +66,20 @@ class Substitution:
             self._substituted_in = (tape.window, tape.micro)
         return (replaced(call, stand_ins), True) if stand_ins else (call, False)
 
+    def enter_layer(self, first: object) -> None:
+        """A model may concatenate its inputs itself, as with several crops, which puts the rows in another order."""
+        tape = self._tape
+        if not (self._inner_inputs and isinstance(first, Tensor)):
+            return
+        with tape.paused(), unwatched():
+            if is_data(first) and len(first) != self._rows:
+                self._inner_inputs, self._rows, key = self._inner_inputs - 1, len(first), tape.key("inner input")
+                if tape.recording:
+                    tape.put(key, first.detach())
+                self._observer.arrangement = arrangement_of(first, tape.get(key)) or self._observer.arrangement
+
     def leave(self) -> None:
+        self._inner_inputs = 0
         self._observer.arrangement = Arrangement()
 
     def _look_up(self, tape: Reader, key: Any, inputs: list[Tensor]) -> dict[int, Tensor]:
