@@ -191,7 +191,7 @@ def _obstacle(trial: Trial) -> Finding | None:
     if sign := scope.splits_its_model(trial):
         message = f"the script splits its model over the ranks, which is out of scope: {sign}"
         pattern = "kvproof script checks data parallelism, and not tensor or pipeline parallelism, or flat shards"
-        return Finding("error", "out-of-scope", message, pattern=pattern)
+        return Finding("error", "out-of-scope", message, scope.first_call(trial), pattern=pattern)
     if (failed := _first_to_fail(ranks)) is not None:
         return _crash(trial, failed)
     if ("hung" in hows and not parted) or ("late" in hows and len({rank.ending.communicating for rank in ranks}) > 1):

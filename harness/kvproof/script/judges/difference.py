@@ -58,11 +58,14 @@ def _scaled(step: Comparison, factor: float, names: list[str]) -> Finding:
     return explanations.scaled(step, factor, names, step.expected)
 
 
-def _clips_by_hand(replayed: Pieces) -> bool:
-    """Say whether each rank shrinks its gradient by a factor of its own, and not by a count."""
-    inverses = 1 / np.maximum(replayed.scales, 1e-30)
-    counts = np.allclose(inverses, inverses.round(), rtol=1e-4, atol=0)
-    return bool(inverses.min() > 0.999 and inverses.max() > 1.001 * inverses.min() and not counts)
+def _clips_by_hand(step: Comparison) -> bool:
+    """Say whether each rank shrinks its gradient, or a part of it, by a factor of its own that is no count."""
+    factors = pieces.rescaling(step)
+    close = max(1e-3, step.floor)
+    if not factors.size or factors.max() > 1 + close:
+        return False
+    inverses = 1 / np.maximum(factors[:, np.ptp(factors, axis=0) > close * factors.max(axis=0)], 1e-30)
+    return not np.allclose(inverses, inverses.round(), rtol=1e-4, atol=0)
 
 
 def _is_weighted_mean(step: Comparison, weights: Vector) -> bool:
@@ -97,7 +100,7 @@ def _without_joined_replay(step: Comparison) -> Finding | Pass:
 
 def _split_matters(step: Comparison, replayed: Pieces, *, usual: bool) -> Finding | Pass:
     """The ranks averaged their gradients rightly, yet one device gets another, or none."""
-    if step.joined and step.joined.micro == step.joined.micro_expected and _clips_by_hand(replayed):
+    if _clips_by_hand(step):
         return explanations.clipped_by_hand(step)
     if counts := _unequal_counts(step):
         weighted = replayed.weighted_by(counts.table)

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from kvproof.model.passing import Pass
 from kvproof.model.record import Series
 from kvproof.script import explanations
@@ -52,6 +54,13 @@ def _clips_a_part(trial: Trial, index: int) -> str:
     return "each rank clips its own gradient before the reduction" if unreduced else ""
 
 
+def _clipping_bites(step: Comparison) -> bool:
+    """Say whether clipping has changed the gradient, which is then no multiple of the ranks' mean before it."""
+    if step.ranks[0].clip_micro < step.ranks[0].micro:
+        return False
+    return step.factor(np.mean([step.vector(own.gradient | own.before_clip) for own in step.ranks], axis=0)) is None
+
+
 def _first_stage(trial: Trial, index: int) -> Comparison:
     """Clipping hides a wrong size, so look before it wherever it sees the whole gradient."""
     clips = bool(trial.ranks[0].steps[index].before_clip) and not _clips_a_part(trial, index)
@@ -68,11 +77,13 @@ def _judge_step(step: Comparison, *, usual: bool, noise: float) -> Finding | Pas
     if step.joined and not norm(step.actual) + norm(step.expected):
         return skipped(f"the gradient of the loss at {explanations.line_of_loss(step)} is zero, so nothing is learnt")
     if not step.agrees:
-        if partial and step.joined_is_faithful:
+        if partial and (step.joined_is_faithful or _clipping_bites(step)):
             return explanations.finding(
                 step, "fail", "partial-clipping", "a partial gradient is clipped", advice, "clip"
             )
-        return difference.judge(step, usual=usual, noise=noise)
+        outcome = difference.judge(step, usual=usual, noise=noise)
+        if isinstance(outcome, Finding) or not partial:
+            return outcome
     if partial:
         message = "a partial gradient is clipped; so far that has made no difference from one device"
         return explanations.finding(step, "warn", "partial-clipping", message, advice, "clip")

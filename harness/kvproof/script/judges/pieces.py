@@ -18,7 +18,6 @@ class Pieces:
 
     labels: list[str]
     vectors: Vector  # one row each
-    scales: list[float]  # what each rank did to its gradient between its backward passes and its step
 
     @property
     def mean(self) -> Vector:
@@ -84,11 +83,26 @@ def replayed(step: Comparison) -> Pieces | None:
         else:
             return None
         scales.append(scale * len(step.ranks))
-    found = Pieces(labels, np.array(vectors), scales)
+    found = Pieces(labels, np.array(vectors))
     rescaled = any(replay.substituted for replay in replays) and np.ptp(scales) > step.floor * max(scales)
     if rescaled and step.misfits(step.actual, found.mean):  # it may have divided by a count of its own data
         return None
     return found if np.isfinite(vectors).all() else None
+
+
+def rescaling(step: Comparison) -> Vector:
+    """Return what each rank's replay multiplied its gradient by after its backward passes, for each large parameter."""
+    pairs = [(_added(step, replay), step.gradient_of(replay)) for replay in rank_replays(step)]
+    masks = [step.only([name]) for name in step.names]
+    masks = [mask for mask in masks if all(norm(added[mask]) > 0.01 * norm(added) for added, _ in pairs)]
+    return np.array([[final[mask] @ added[mask] / norm(added[mask]) ** 2 for mask in masks] for added, final in pairs])
+
+
+def _added(step: Comparison, own: Step) -> Vector:
+    """Return the sum of what a process's backward passes added to the gradient."""
+    parts = [step.vector(each.gradient) for each in own.micro_batches]
+    kept = [part for part in parts if np.isfinite(part).all()]  # a loss scaler has thrown the others away
+    return np.asarray(sum(kept, start=step.vector({})) / own.loss_scale)
 
 
 def computed(step: Comparison) -> Pieces:
@@ -98,12 +112,8 @@ def computed(step: Comparison) -> Pieces:
     """
     if not step.trial.rank_replays:
         raise NeedsRankReplays
-    vectors = []
-    for own in step.ranks:
-        parts = [step.vector(each.gradient) for each in own.micro_batches]
-        kept = [part for part in parts if np.isfinite(part).all()]  # a loss scaler has thrown the others away
-        vectors.append(sum(kept, start=step.vector({})) / own.loss_scale / len(step.ranks))
-    return Pieces([f"rank {rank}" for rank in range(len(vectors))], np.array(vectors), [1.0] * len(vectors))
+    vectors = [_added(step, own) / len(step.ranks) for own in step.ranks]
+    return Pieces([f"rank {rank}" for rank in range(len(vectors))], np.array(vectors))
 
 
 def reduction_factor(step: Comparison) -> float | None:

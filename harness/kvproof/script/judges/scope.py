@@ -1,5 +1,6 @@
 """Recognises a script that splits its model. Its ranks are no replicas, so none of the checks applies to it."""
 
+from kvproof.guest.protocol.events import Forward
 from kvproof.script.judges import replicas, rows
 from kvproof.script.trial import Trial
 
@@ -28,3 +29,8 @@ def splits_its_model(trial: Trial) -> str:
         if all(rows.twins([step.rows for step in trial.at(index)]) for index in range(trial.together)):
             return "the ranks share each batch, and exchange activations in the forward pass"
     return ""
+
+
+def first_call(trial: Trial) -> str:
+    """Return the line at which the script first calls its model."""
+    return next((call.site for call in trial.ranks[0].of(Forward) if call.training), "")
