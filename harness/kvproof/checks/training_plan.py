@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack
 
 from kvproof.checks.check import CheckContext
 from kvproof.guest.protocol import training_scenario as ops
@@ -51,6 +51,13 @@ def with_any_schedule(context: CheckContext, name: str) -> Optimizer:
     return scheduled(name, forms[0]) if forms else OPTIMIZERS[name]
 
 
+class _BatchChanges(TypedDict, total=False):
+    scale: float
+    unused: Sequence[str]
+    poisoned: str
+    poison: Literal["inf", "nan"]
+
+
 class TrainingPlan:
     def __init__(self, context: CheckContext) -> None:
         self.context = context
@@ -81,21 +88,23 @@ class TrainingPlan:
         slow = ops.Parameter("slow", ArraySpec((5,), low=1100, high=1100), targets=(1097, 1097))
         return slow, ops.Parameter("fast", ArraySpec((5,)), targets=(1024, 1040))
 
-    def batch(self, size: int = 2, **changes: Any) -> ops.Batch:
+    def batch(self, size: int = 2, **changes: Unpack[_BatchChanges]) -> ops.Batch:
         return ops.Batch(tuple(itertools.islice(self._samples, size)), **changes)
 
-    def one_pass(self, size: int = 2, **changes: Any) -> ops.Pass:
+    def one_pass(self, size: int = 2, **changes: Unpack[_BatchChanges]) -> ops.Pass:
         return tuple(self.batch(size, **changes) for _ in range(self.context.replicas))
 
-    def odd_pass(self, replica: int, **changes: Any) -> ops.Pass:
+    def odd_pass(self, replica: int, size: int = 2, **changes: Unpack[_BatchChanges]) -> ops.Pass:
         """Return a micro-batch in which one replica's batch is unlike the others."""
         odd = replica % self.context.replicas
-        return tuple(self.batch(**changes if each == odd else {}) for each in range(self.context.replicas))
+        return tuple(
+            self.batch(size, **changes) if each == odd else self.batch() for each in range(self.context.replicas)
+        )
 
-    def window(self, passes: int = 1, size: int = 2, **changes: Any) -> ops.Window:
+    def window(self, passes: int = 1, size: int = 2, **changes: Unpack[_BatchChanges]) -> ops.Window:
         return tuple(self.one_pass(size, **changes) for _ in range(passes))
 
-    def train(self, steps: int = 3, *, passes: int = 1, size: int = 2, **changes: Any) -> ops.Train:
+    def train(self, steps: int = 3, *, passes: int = 1, size: int = 2, **changes: Unpack[_BatchChanges]) -> ops.Train:
         return ops.Train(tuple(self.window(passes, size, **changes) for _ in range(steps)))
 
     def exact_train(self, steps: int) -> ops.Train:

@@ -6,7 +6,6 @@ import shlex
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -75,7 +74,7 @@ def _shard(value: object, place: str) -> tuple[int, int]:
     return int(spelled[1]), int(spelled[2])
 
 
-def read_request(options: Mapping[str, Any], *, prefix: str = "") -> Request:
+def read_request(options: Mapping[str, object], *, prefix: str = "") -> Request:
     """Read the flags of `kvproof.config.flags` from parsed options, whose names start with `prefix`."""
     readers: dict[str, values.Reader] = {flag: AXIS_READERS[axis] for flag, axis in _AXIS_FLAGS.items()}
     readers |= {"target": _target_names, "python": _python, "fault": _fault, "shard": _shard, "name": values.text}

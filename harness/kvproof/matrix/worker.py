@@ -6,7 +6,6 @@ import signal
 import threading
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import pytest
@@ -121,7 +120,7 @@ class Worker:
             executor.close()
         if self._input.remote:
             machine = describe_machine()
-            output: dict[str, Any] = self._config.workeroutput  # type: ignore[attr-defined]
+            output: dict[str, object] = self._config.workeroutput  # type: ignore[attr-defined]
             output[WORKER_INPUT] = f"{machine.host} ({machine.platform}; GPUs: {', '.join(machine.gpus) or 'none'})"
 
 

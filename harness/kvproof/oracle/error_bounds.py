@@ -10,7 +10,6 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -28,7 +27,7 @@ def _unit(values: Floats) -> float:
     return float(np.ldexp((whole & -whole).astype(np.float64), exponents - 53).min(initial=2.0**60))
 
 
-def _largest(magnitudes: Any) -> float:
+def _largest(magnitudes: Floats) -> float:
     return float(np.maximum.reduce(magnitudes, axis=None, initial=0))
 
 
@@ -51,7 +50,9 @@ class Ball:
         mid = np.asarray(values, dtype=np.float64)
         return cls(mid, 0.0, bits, _unit(mid) if unit is None else unit).rounded(bits)
 
-    def _result(self, mid: Any, carried: Any, magnitude: Any, unit: float | None, roundings: float = 1) -> "Ball":
+    def _result(
+        self, mid: Floats, carried: Floats | float, magnitude: Floats, unit: float | None, roundings: float = 1
+    ) -> "Ball":
         if unit is not None and unit >= _UNDERFLOW[self.bits] and _largest(magnitude) <= unit * 2.0**self.bits:
             return Ball(mid, 0.0, self.bits, unit)
         spread = roundings * 2.0**-self.bits
@@ -133,7 +134,7 @@ class Ball:
             power *= self
         return power
 
-    def _either(self, other: "Ball", mid: Any, radius: Any) -> "Ball":
+    def _either(self, other: "Ball", mid: Floats, radius: Floats | float) -> "Ball":
         if self.unit is None or other.unit is None:
             return Ball(mid, radius, self.bits)
         return Ball(mid, 0.0, self.bits, min(self.unit, other.unit))
@@ -150,7 +151,7 @@ class Ball:
         other = self._lift(other)
         return self._either(other, np.where(chosen, self.mid, other.mid), np.where(chosen, self.radius, other.radius))
 
-    def take(self, rows: Any) -> "Ball":
+    def take(self, rows: list[int] | NDArray[np.bool_] | None) -> "Ball":
         radius = np.broadcast_to(self.radius, self.mid.shape)[rows] if self.unit is None else 0.0
         return Ball(self.mid[rows], radius, self.bits, self.unit)
 
@@ -160,7 +161,14 @@ class Ball:
         return self._result(self.mid.sum(), carried, np.abs(self.mid).sum(), self.unit, self.mid.size)
 
     def _divided(
-        self, mid: Any, carried: Any, magnitude: Any, unit: float | None, terms: int, by: int, exact: bool
+        self,
+        mid: Floats,
+        carried: Floats | float,
+        magnitude: Floats,
+        unit: float | None,
+        terms: int,
+        by: int,
+        exact: bool,
     ) -> "Ball":
         clean = exact and is_power_of_two(by)
         if by != 1:

@@ -53,8 +53,9 @@ def skips(context: CheckContext, variant: str, site: str) -> Scenario:
         parameters = plan.coarse_parameters()
         return plan.scenario("sgd", train, site=site, parameters=parameters, skip_nonfinite=True, dtype=variant)
     passes = 2 if variant == "accumulated" else 1
-    replica, poison = 0 if variant == "first-step" else -1, "nan" if variant == "nan" else "inf"
-    poisoned = (plan.odd_pass(replica, poisoned="second", poison=poison), *plan.window(passes - 1))
+    replica = 0 if variant == "first-step" else -1
+    odd = plan.odd_pass(replica, poisoned="second", poison="nan" if variant == "nan" else "inf")
+    poisoned = (odd, *plan.window(passes - 1))
     windows = [plan.window(passes) for _ in range(2)]
     windows.insert(0 if variant == "first-step" else 1, poisoned)
     optimizer = with_any_schedule(context, "momentum" if variant == "clipped" else "adam")

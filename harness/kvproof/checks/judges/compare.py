@@ -3,13 +3,15 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from kvproof.model.errors import Inconclusive
 from kvproof.oracle.error_bounds import Ball, Floats
 from kvproof.oracle.expected import Expected
+
+Array = NDArray[np.floating]  # as a rank observed it, in any precision
 
 _POWER = 4  # the bound must be this many times smaller than the effect of one replica
 _SHOWN = 4
@@ -24,19 +26,19 @@ class Mismatch:
     expected: str
 
 
-def _wrong(actual: Any, mid: Any, radius: Any) -> Any:
+def _wrong(actual: Array, mid: Array, radius: Floats | float) -> NDArray[np.bool_]:
     with np.errstate(invalid="ignore"):
         return ~(np.abs(actual - mid) <= radius)  # written so that NaN is wrong
 
 
-def show(values: Any, first: int = 0, *, digits: int = 9) -> str:
+def show(values: ArrayLike, first: int = 0, *, digits: int = 9) -> str:
     flat = np.ravel(values)
     text = ", ".join(f"{value:.{digits}g}" for value in flat[first : first + _SHOWN].tolist())
     before, after = "..., " if first else "", ", ..." if first + _SHOWN < flat.size else ""
     return text if flat.size == 1 else f"[{before}{text}{after}]"
 
 
-def mismatch(actual: Any, expected: Ball) -> Mismatch | None:
+def mismatch(actual: ArrayLike, expected: Ball) -> Mismatch | None:
     actual = np.asarray(actual)
     if actual.shape != np.shape(expected.mid):
         if actual.size == expected.mid.size == 0:
@@ -55,7 +57,7 @@ def mismatch(actual: Any, expected: Ball) -> Mismatch | None:
     )
 
 
-def require_power(radius: Any, effect: float | None, about: str) -> None:
+def require_power(radius: Floats | float, effect: float | None, about: str) -> None:
     """Raise `Inconclusive` if agreement within this bound would prove nothing."""
     bound = float(np.max(radius, initial=0))
     if not np.isfinite(bound) or (effect and bound * _POWER > effect):
@@ -77,7 +79,7 @@ def world_sizes(ranks: int, devices: int, workers: int) -> dict[str, int]:
     return sizes if replicas in sizes.values() else sizes | {"the replica count": replicas}
 
 
-def factor(actual: Any, expected: Any, sizes: Mapping[str, int], *, slack: Any = 0.0) -> str:
+def factor(actual: ArrayLike, expected: ArrayLike, sizes: Mapping[str, int], *, slack: Floats | float = 0.0) -> str:
     """Say "4 x expected" if one factor explains every element, and which of the named `sizes` that equals."""
     actual, expected = np.asarray(actual, dtype=np.float64), np.asarray(expected)
     if actual.shape != expected.shape or not np.any(expected) or not np.isfinite(actual).all():
@@ -95,17 +97,17 @@ def factor(actual: Any, expected: Any, sizes: Mapping[str, int], *, slack: Any =
     return f"{ratio:.4g} x expected" if actual.size > 1 else ""
 
 
-def not_finite(actual: Any) -> str:
+def not_finite(actual: Array) -> str:
     return "it is not a number" if np.isnan(actual).any() else "" if np.isfinite(actual).all() else "it overflowed"
 
 
-def lost_precision(actual: Any, expected: Any) -> str:
+def lost_precision(actual: Array, expected: Array) -> str:
     """Say so if no element is further off than a 16-bit type would round it."""
     close = np.size(expected) > 1 and not _wrong(actual, expected, _CLOSE * np.abs(expected)).any()
     return "it is right but for the last bits, as if it had passed through a narrower dtype" if close else ""
 
 
-def wrong_tail(actual: Any, expected: Ball) -> str:
+def wrong_tail(actual: Array, expected: Ball) -> str:
     """Say "the last 3 elements were" if they, and only they, are wrong."""
     places = np.flatnonzero(_wrong(actual, expected.mid, expected.radius))
     if len(places) != actual.size - places[0] or places[0] <= actual.size // 2:
@@ -115,8 +117,8 @@ def wrong_tail(actual: Any, expected: Ball) -> str:
 
 def _contributors(parts: Sequence[tuple[str, Floats]]) -> dict[str, Floats]:
     """Return what each rank added, then each device, leaving out one that is all there is."""
-    by_rank: dict[str, Any] = {}
-    by_device: dict[str, Any] = {}
+    by_rank: dict[str, Floats] = {}
+    by_device: dict[str, Floats] = {}
     for name, part in parts:
         rank = name.partition(", ")[0]
         by_rank[rank], by_device[name] = by_rank.get(rank, 0) + part, by_device.get(name, 0) + part
@@ -138,7 +140,7 @@ def _readings(expected: Expected) -> Iterator[tuple[str, Floats, bool]]:
     yield "it is all zeros", np.zeros_like(mid), bool(expected.parts)
 
 
-def read_pattern(actual: Any, expected: Expected, sizes: Mapping[str, int], *, updated: bool = False) -> str:
+def read_pattern(actual: Array, expected: Expected, sizes: Mapping[str, int], *, updated: bool = False) -> str:
     """Put a wrong array into words, or return nothing. In an `updated` value, a wholly wrong step may look slight."""
     actual, mid = np.asarray(actual, dtype=np.float64), expected.value.mid
     if actual.shape != mid.shape:

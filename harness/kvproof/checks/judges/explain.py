@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile, islice
-from typing import Any
 
 import numpy as np
 from msgspec import structs
 
-from kvproof.checks.judges.compare import factor, lost_precision, mismatch, not_finite, world_sizes, wrong_tail
+from kvproof.checks.judges.compare import Array, factor, lost_precision, mismatch, not_finite, world_sizes, wrong_tail
 from kvproof.checks.judges.guesses import Guess, Scene, guesses, without
 from kvproof.checks.judges.observations import CutShort
 from kvproof.checks.judges.timeline import Moment, Point, moments, series_through
@@ -55,7 +54,7 @@ class WrongArray:
     replica: int
     name: str
 
-    def _actual_and_expected(self, moment: Moment) -> tuple[Any, Ball | None]:
+    def _actual_and_expected(self, moment: Moment) -> tuple[Array | None, Ball | None]:
         rank, device = divmod(self.replica, moment.devices)
         actual = moment.actual(observations.arrays(self.quantity), rank)[device].get(self.name)
         return actual, getattr(moment.updates[rank], self.quantity).get(self.name)
@@ -114,7 +113,7 @@ class WrongArray:
                     break
         return best
 
-    def _untrained(self, actual: Any, parameter: ops.Parameter) -> str:
+    def _untrained(self, actual: Array, parameter: ops.Parameter) -> str:
         scenario = self.moment.scenario
         offsets = np.unique(actual - recipes.make(parameter.start))
         if len(offsets) == 1 and any(isinstance(e, ops.Restart) for e in scenario.operations[: self.moment.operation]):
@@ -138,7 +137,7 @@ class WrongArray:
         moment, (actual, expected) = self.moment, self._actual_and_expected(self.moment)
         update, of_weights = moment.updates[self.replica // moment.devices], self.quantity == "weights"
         parameter = next(each for each in moment.scenario.parameters if each.name == self.name)
-        if expected is None or actual.shape != expected.mid.shape:
+        if actual is None or expected is None or actual.shape != expected.mid.shape:
             return ""
         if update.skipped:
             return "the step should have been skipped"

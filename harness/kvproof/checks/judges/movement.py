@@ -5,11 +5,10 @@ A loop that deals samples out and counts steps, and never updates, would pass th
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from kvproof.checks.judges.compare import show
+from kvproof.checks.judges.compare import Array, show
 from kvproof.checks.judges.timeline import Moment
 from kvproof.guest.protocol import observations
 from kvproof.guest.workload import FOREIGN_OFFSET
@@ -17,7 +16,7 @@ from kvproof.model.errors import CannotTell
 from kvproof.model.finding import Finding
 from kvproof.oracle.training import Update
 
-_Weights = Mapping[str, Any]
+_Weights = Mapping[str, Array]
 
 
 def must_move(update: Update, name: str) -> bool:

@@ -3,13 +3,12 @@
 import math
 from collections import Counter
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
 from kvproof.checks.controls import controlled_refusals
 from kvproof.checks.evidence import BARRIERS, PULLED, REFUSALS, UNCHANGED, UPDATER_CALLS
-from kvproof.checks.judges.compare import mismatch, read_pattern, require_power, world_sizes
+from kvproof.checks.judges.compare import Array, mismatch, read_pattern, require_power, world_sizes
 from kvproof.checks.judges.observations import CutShort, evidence, must_be_refused
 from kvproof.guest.protocol import observations
 from kvproof.guest.protocol.store_scenario import Barrier, Call, StoreScenario
@@ -43,7 +42,7 @@ def _series(history: History, expected: StoreExpectations, wrong: Reading, eleme
     )
 
 
-def _with_absent_rows(actual: Any, rows: list[int], reading: Reading) -> Any:
+def _with_absent_rows(actual: Array, rows: list[int], reading: Reading) -> Array | None:
     """Fill in rows that are left out and expected to be zero. Return None if the rows differ in any other way."""
     assert reading.rows is not None
     present, expected = np.isin(reading.rows, rows), reading.expected.value.mid
@@ -68,11 +67,12 @@ def _judge_read(
         reading.rows is not None
         and (rows := evidence(history, Place(operation, 0, rank, observations.ROWS))) != reading.rows
     ):
-        actual = _with_absent_rows(actual, rows, reading)
-        if actual is None:
+        whole = _with_absent_rows(actual, rows, reading)
+        if whole is None:
             return Finding(
                 "fail", "wrong-rows", f"{where} came back with other rows", where, str(rows), str(reading.rows)
             )
+        actual = whole
     wrong = mismatch(actual, reading.expected.value)
     if wrong is None:
         return None

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from kvproof.checks import evidence as kinds
 from kvproof.checks.judges import data, movement
-from kvproof.checks.judges.compare import factor, lost_precision, mismatch, require_power, show, world_sizes
+from kvproof.checks.judges.compare import Array, factor, lost_precision, mismatch, require_power, show, world_sizes
 from kvproof.checks.judges.explain import WrongArray, counts_padding
 from kvproof.checks.judges.observations import evidence, must_be_refused
 from kvproof.checks.judges.timeline import Moment, Point, moments, series_through
@@ -40,7 +39,7 @@ _KINDS = {
 
 
 def _drift(moment: Moment, quantity: str) -> Finding | None:
-    first: dict[str, tuple[int, Any]] = {}
+    first: dict[str, tuple[int, Array]] = {}
     for replica, arrays in enumerate(moment.by_replica(observations.arrays(quantity))):
         for name, array in arrays.items():
             other, model = first.setdefault(name, (replica, array))

@@ -6,9 +6,8 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
-from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from kvproof.guest.protocol.script import Occurrence
 
@@ -25,7 +24,7 @@ class Children:
         self._observer = observer
         self._forked: list[int] = []
         self._told: set[str] = set()
-        self._inherited: list[Any] = []  # in a child, the optimizers that the recorded process had
+        self._inherited: list[Optimizer] = []  # in a child, the optimizers that the recorded process had
         os.register_at_fork(after_in_child=self._inherit)
         wrap(os, "fork", self._fork)
         register_optimizer_step_pre_hook(self._before_step)
@@ -39,7 +38,7 @@ class Children:
             self._forked.append(child)
         return child
 
-    def _before_step(self, optimizer: Any, *_: Any) -> None:
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         if self._observer.channel.in_child:
             shares = _parameters([optimizer]) & _parameters(self._inherited)
             what = "child-trains" if shares else "child-trains-another"
@@ -59,5 +58,5 @@ class Children:
                     time.sleep(_POLL_S)
 
 
-def _parameters(optimizers: list[Any]) -> set[int]:
+def _parameters(optimizers: list[Optimizer]) -> set[int]:
     return {id(tensor) for optimizer in optimizers for group in optimizer.param_groups for tensor in group["params"]}

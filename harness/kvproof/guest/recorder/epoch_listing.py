@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import RandomSampler, Subset, SubsetRandomSampler
+from torch.utils.data import DataLoader, Dataset, RandomSampler, Subset, SubsetRandomSampler
 
 from kvproof.guest.protocol import epochs
 from kvproof.guest.protocol.script import Plan, Progress
@@ -61,20 +61,20 @@ def _described(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _samplers(loader: Any) -> list[Any]:
+def _samplers(loader: DataLoader[object]) -> list[object]:
     """List the loader's samplers, with those that they wrap."""
-    found = [loader.batch_sampler, loader.sampler]
+    found: list[object] = [loader.batch_sampler, loader.sampler]
     for sampler in found:
         inner = (getattr(sampler, name, None) for name in ("sampler", "batch_sampler", "_sampler"))
         found += [each for each in inner if each is not None and not any(each is known for known in found)]
     return [sampler for sampler in found if sampler is not None]
 
 
-def _shuffles(sampler: Any) -> bool:
+def _shuffles(sampler: object) -> bool:
     return getattr(sampler, "shuffle", None) is True or isinstance(sampler, (RandomSampler, SubsetRandomSampler))
 
 
-def _read(dataset: Any, index: Any) -> list[int]:
+def _read(dataset: Dataset[object], index: object) -> list[int]:
     seed(0)
     sample = dataset[index]
     with torch._C.DisableTorchFunction():  # for speed
@@ -88,7 +88,7 @@ def length_of(sized: Any) -> int:
     return 0
 
 
-def _identity(dataset: Any, keys: list[Any]) -> tuple[int, bool]:
+def _identity(dataset: Dataset[object], keys: list[object]) -> tuple[int, bool]:
     """Return a fingerprint, equal where ranks hold one dataset, and whether its samples can be read repeatably.
 
     The fingerprint is 0 if an index says nothing about its sample, as when every read is a fresh random draw. It is of
@@ -106,7 +106,7 @@ def _identity(dataset: Any, keys: list[Any]) -> tuple[int, bool]:
 class _Listing:
     """What a sampler gives, summed up as it comes."""
 
-    def __init__(self, loader: Any, plan: Plan) -> None:
+    def __init__(self, loader: DataLoader[object], plan: Plan) -> None:
         dataset = loader.dataset
         self._subsets: list[Any] = []  # each one's indices: a list, an array or a tensor
         self.length = length_of(dataset) or length_of(loader.sampler)
@@ -118,7 +118,7 @@ class _Listing:
         self.first_pass = Tally().report()  # as many samples as give each to one rank
         self._share = math.ceil((self.length or _FEWEST_OF_ENDLESS) / plan.world)
         self.numbered = bool(length_of(dataset))
-        self.chosen: list[Any] = []  # an even draw of the keys, to read
+        self.chosen: list[object] = []  # an even draw of the keys, to read
         self._most_chosen, self._thinning = _MOST_CHOSEN if plan.patient else _QUICK_SAMPLES, 1
         self._random = random.Random(plan.rank)
 

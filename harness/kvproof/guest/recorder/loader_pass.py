@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from .tally import Tally
 from .tensors import digest, tensors_in, unwatched
@@ -21,7 +21,7 @@ current = threading.local()  # its `epoch` is the pass that is being drawn from
 class Parcel:
     """A batch with its samples. Workers run ahead of the step, so the two must travel together."""
 
-    def __init__(self, batch: Any, samples: bytes | None, digests: list[int]) -> None:
+    def __init__(self, batch: object, samples: bytes | None, digests: list[int]) -> None:
         self.batch, self.samples, self.digests = batch, samples, digests
 
     def pin_memory(self) -> Parcel:
@@ -29,7 +29,9 @@ class Parcel:
 
 
 class LoaderPass:
-    def __init__(self, loader: Any, start: Callable[[], Any], source: tuple[str, int, int]) -> None:
+    def __init__(
+        self, loader: DataLoader[object], start: Callable[[], Iterator[object]], source: tuple[str, int, int]
+    ) -> None:
         self.loader, self._start, self.site = loader, start, source[0]
         self.source = source  # as in a LoaderBatch
         self.lock = threading.RLock()  # a thread of the script's may draw while the epoch is being listed
@@ -45,7 +47,7 @@ class LoaderPass:
         self.most_batches = 0  # after which it is ended early; 0 for no limit
         self.ended = self.cut = self.evaluates = self.trains = False
         self.calls = (0, 0)  # the observer's counts of evaluations and trainings at the last batch
-        self.held: Callable[[], Any] = lambda: None  # the script's iterator, while it has one
+        self.held: Callable[[], object] = lambda: None  # the script's iterator, while it has one
 
     def open(self) -> None:
         if self.iterator is None:

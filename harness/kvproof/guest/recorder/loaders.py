@@ -6,12 +6,12 @@ import collections
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from kvproof.guest.protocol.epochs import LoaderBatch, LoaderUse
 from kvproof.guest.protocol.script import Ending, Occurrence
@@ -23,6 +23,7 @@ from .libraries import fork_workers
 from .loader_pass import LoaderPass, Parcel, current
 from .observer import Observer
 from .patching import wrap
+from .tape import Reader, Writer
 from .tensors import digest, pickled, random_state_kept, unwatched
 
 _AUDITED_EPOCHS = 4  # of one loop, among those that were not trained to their end
@@ -39,13 +40,13 @@ class _Iterator:
     def __iter__(self) -> _Iterator:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         return self._loaders.next_batch(self._epoch)
 
     def __len__(self) -> int:
         return len(self._epoch.loader)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         self._epoch.open()
         return getattr(self._epoch.iterator, name)
 
@@ -57,12 +58,12 @@ class _Iterator:
 class Loaders:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._tape: Any = observer.tape
-        self._datasets: dict[str, list[Any]] = collections.defaultdict(list)
-        self._passes: collections.Counter[Any] = collections.Counter()
+        self._tape = observer.tape
+        self._datasets: dict[str, list[Dataset[object]]] = collections.defaultdict(list)
+        self._passes: collections.Counter[tuple[str, int]] = collections.Counter()
         self._fetched: list[LoaderPass] = []  # since the last backward pass
         self._trained: list[LoaderPass] = []
-        self._lengths: dict[Any, int] = {}
+        self._lengths: dict[int, int] = {}
         self._hurrying = False
         if observer.plan.limit_s:
             observer.before_update.append(self._start_clock)
@@ -73,7 +74,7 @@ class Loaders:
         for kind in ("Map", "Iterable"):
             wrap(torch.utils.data, f"_utils.fetch._{kind}DatasetFetcher.fetch", self._fetch, needed_by=checks[:1])
 
-    def _fetch(self, original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
+    def _fetch(self, original: Callable[..., object], fetcher: Any, indices: object) -> object:
         collate = fetcher.collate_fn
         if getattr(current, "epoch", None) is None:  # a loader with an iterator of its own making
             return original(fetcher, indices)
@@ -92,13 +93,13 @@ class Loaders:
         finally:
             fetcher.collate_fn = collate
 
-    def _next_index(self, original: Callable[..., Any], iterator: Any) -> Any:
+    def _next_index(self, original: Callable[..., object], iterator: object) -> object:
         indices = original(iterator)
         if getattr(current, "epoch", None) is not None:
             current.epoch.indices.append(indices)
         return indices
 
-    def _iterate(self, original: Callable[..., Any], loader: Any) -> Any:
+    def _iterate(self, original: Callable[..., Iterator[object]], loader: DataLoader[object]) -> _Iterator:
         site = source_lines.site()
         datasets = self._datasets[site]
         if not any(loader.dataset is known for known in datasets):
@@ -113,7 +114,7 @@ class Loaders:
                 epoch.open()
         return _Iterator(self, epoch)
 
-    def _length(self, original: Callable[..., int], loader: Any) -> int:
+    def _length(self, original: Callable[..., int], loader: DataLoader[object]) -> int:
         """A replay's epoch has as many batches as the ranks' had, and its schedule must be told so."""
         length = original(loader)
         if not self._tape.listening:
@@ -122,8 +123,9 @@ class Loaders:
         key = self._tape.key(*place)
         if self._tape.recording:
             self._tape.put(key, length)
-        for recorded in self._tape.get(key)[:1]:
-            self._lengths[id(loader)] = recorded * self._tape.dealt
+        if isinstance(self._tape, Reader):
+            for recorded in self._tape.get(key)[:1]:
+                self._lengths[id(loader)] = recorded * self._tape.dealt
         return self._lengths.get(id(loader), length)
 
     def _note_evaluation(self, epoch: LoaderPass) -> None:
@@ -133,7 +135,7 @@ class Loaders:
         if undecided and calls[0] > epoch.calls[0] and calls[1] == epoch.calls[1]:
             epoch.evaluates = True
             self._observer.channel.send(LoaderUse(*epoch.source, training=False))
-            if self._tape.recording:
+            if isinstance(self._tape, Writer) and self._tape.recording:
                 self._tape.forget_batches(epoch.source)
             if self._hurrying or self._observer.plan.epoch_batches:
                 # Ranks whose shards differ by a few batches must still differ, since that may hang them.
@@ -155,7 +157,7 @@ class Loaders:
             note_change(f"{what} was ended early", may_crash=True)
         return epoch.cut
 
-    def _start_clock(self, _: Any) -> None:
+    def _start_clock(self, _: object) -> None:
         if self._tape.window == 0:
             threading.Thread(target=self._stop_in_time, daemon=True).start()
 
@@ -166,22 +168,24 @@ class Loaders:
             time.sleep(_POLL_S)
         self._observer.channel.send(Ending("stopped"))
 
-    def next_batch(self, epoch: LoaderPass) -> Any:
+    def next_batch(self, epoch: LoaderPass) -> object:
         epoch.threaded |= threading.current_thread() is not threading.main_thread()
         self._note_evaluation(epoch)
         self._fetched = [*(other for other in self._fetched if other is not epoch), epoch]
         if self._ends_early(epoch):
             raise StopIteration
         with self._tape.paused():
-            recorded = self._tape.get_batches(epoch.source) if self._tape.replaying else None
+            recorded = None
+            if isinstance(self._tape, Reader) and self._tape.replaying:
+                recorded = self._tape.get_batches(epoch.source)
             if recorded is None:
                 parcel = epoch.draw()
             else:
                 parcel = Parcel(collated_again(epoch.loader, recorded), None, []) if recorded else None
-            if self._tape.recording and not epoch.evaluates:
-                batch = parcel and pickled(parcel.batch)
+            if isinstance(self._tape, Writer) and self._tape.recording and not epoch.evaluates:
+                batch = pickled(parcel.batch) if parcel else None
                 if parcel is None or batch:
-                    self._tape.put_batch(epoch.source, parcel and (batch, parcel.samples))
+                    self._tape.put_batch(epoch.source, (batch, parcel.samples) if parcel else None)
         if parcel is None:
             raise StopIteration
         if recorded is None:

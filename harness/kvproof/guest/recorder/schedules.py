@@ -8,7 +8,7 @@ import gc
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -21,19 +21,23 @@ from .observer import Observer
 from .patching import wrap
 from .tensors import number, unwatched
 
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
+
 _FORECAST_EPOCHS = 300
 _FEWEST_FORECAST_STEPS = 2000
 _FORECAST_CPU_S = 2.0
 _FORECAST_DEADLINE_S = 30.0
 
 
-def forecast(optimizer: Any, calls: list[Any], steps: int) -> Forecast:
+def forecast(optimizer: Optimizer, calls: list[LRScheduler], steps: int) -> Forecast:
     """Step each scheduler of `calls` once for each of `steps` steps.
 
     The copy is a forked process, since `deepcopy` would share a closure's variables with the script.
     """
 
-    def work() -> dict[str, Any]:
+    def work() -> dict[str, object]:
         gc.disable()  # a finaliser could stop the parent's loader workers
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
@@ -53,7 +57,7 @@ def forecast(optimizer: Any, calls: list[Any], steps: int) -> Forecast:
     return Forecast()
 
 
-def _drives(scheduler: Any, optimizer: Any) -> bool:
+def _drives(scheduler: LRScheduler, optimizer: Optimizer) -> bool:
     """Libraries wrap optimizers, so match them by their parameter groups."""
     groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
     return any(group is optimizer.param_groups[0] for group in groups)
@@ -63,17 +67,18 @@ class Schedules:
     def __init__(self, observer: Observer, loaders: Loaders) -> None:
         self._observer, self._loaders = observer, loaders
         observer.before_update.append(self._report)
-        self._schedules: dict[int, tuple[Any, Schedule]] = {}  # a scheduler is held, so that no other takes its id
-        self._calls: list[Any] = []  # a scheduler for each call that no optimizer's step has followed yet
+        # A scheduler is held, so that no other takes its id.
+        self._schedules: dict[int, tuple[LRScheduler, Schedule]] = {}
+        self._calls: list[LRScheduler] = []  # a scheduler for each call that no optimizer's step has followed yet
         self._with_arguments: set[int] = set()  # such a scheduler's next calls cannot be foreseen
-        self._last_calls: dict[int, list[Any]] = collections.defaultdict(list)  # by optimizer
+        self._last_calls: dict[int, list[LRScheduler]] = collections.defaultdict(list)  # by optimizer
         self._forecast: set[int] = set()
         self._in_scheduler = False
         wrap(torch.optim.lr_scheduler, "LRScheduler.step", self._step_scheduler, needed_by=("counts.schedule",))
         for name in ("SequentialLR", "ChainedScheduler", "ReduceLROnPlateau", "CosineAnnealingWarmRestarts"):
             wrap(torch.optim.lr_scheduler, f"{name}.step", self._step_scheduler, needed_by=())
 
-    def _step_scheduler(self, original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    def _step_scheduler(self, original: Callable[..., Any], scheduler: LRScheduler, *args: Any, **kwargs: Any) -> Any:
         if self._in_scheduler or self._observer.channel.in_child:
             return original(scheduler, *args, **kwargs)
         follows_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
@@ -90,7 +95,7 @@ class Schedules:
         finally:
             self._in_scheduler = False
 
-    def _report(self, optimizer: Any) -> None:
+    def _report(self, optimizer: Optimizer) -> None:
         for scheduler, schedule in self._schedules.values():
             if _drives(scheduler, optimizer):
                 self._observer.channel.send(schedule)
@@ -101,7 +106,7 @@ class Schedules:
         if regular and self._with_arguments.isdisjoint(map(id, calls)):
             self._send_forecast(optimizer, calls)
 
-    def _send_forecast(self, optimizer: Any, calls: list[Any]) -> None:
+    def _send_forecast(self, optimizer: Optimizer, calls: list[LRScheduler]) -> None:
         plan = self._observer.plan
         if plan.listing_s and plan.rank == 0 and not plan.patient and id(optimizer) not in self._forecast:
             self._forecast.add(id(optimizer))
