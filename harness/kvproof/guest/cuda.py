@@ -34,7 +34,8 @@ def cards_in_use() -> list[int]:
         device, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
         library.cuDeviceGet(ctypes.byref(device), ordinal)
         library.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
-        used += [ordinal] * bool(active.value)
+        if active.value:
+            used.append(ordinal)
     return used
 
 
