@@ -38,6 +38,8 @@ def finding(
     site: str = "",
 ) -> Finding:
     """Describe a step's difference. `kinds` are those of line that may be at fault, the likeliest first."""
+    if expected is None and not step.joined_is_faithful:  # there is no gradient to show beside it
+        return Finding(verdict, cause, message, place(_moment(step), site or _line(step, *kinds)), pattern=pattern)
     expected = step.expected if expected is None else expected
     names = step.misfits(step.actual, expected)
     actual = f"norm {norm(step.actual):.4g}, relative error {step.error(step.actual, expected):.2g}"
@@ -76,7 +78,7 @@ def scaled(step: Comparison, factor: float, names: list[str], expected: Vector) 
 
 
 def scaled_loss(step: Comparison, factor: float) -> Finding:
-    message = f"the loss is {factor:.3g} x a mean, and the reduction averages it, so the gradient may be that much off"
+    message = f"a part of the loss counts as {factor:.3g} x a mean over all ranks, so its gradient may be that much off"
     pattern = "the script refuses one device, which would show whether that factor follows the world size"
     return finding(step, "warn", "gradient-factor", message, pattern, expected=step.actual / factor)
 
@@ -86,6 +88,12 @@ def summed_loss(step: Comparison, factor: float, names: list[str]) -> Finding:
     return finding(step, "warn", "summed-loss", _size(step, factor, names), pattern, "loss")
 
 
+def looks_summed(step: Comparison) -> Finding:
+    message = "the loss is a sum over samples, and the ranks' sums are averaged"
+    where = place(_moment(step), line_of_loss(step))
+    return Finding("warn", "summed-loss", message, where, pattern="scale it by the world size to match one device")
+
+
 def mean_of_means(step: Comparison, counts: Counts, *, usual: bool, expected: Vector | None = None) -> Finding:
     """`usual` says that most steps have it, and not just the short last batch of an epoch."""
     totals = [round(total) for total in counts.table.sum(axis=1)]
@@ -93,8 +101,6 @@ def mean_of_means(step: Comparison, counts: Counts, *, usual: bool, expected: Ve
     message = f"the gradient is a mean of the ranks' means, which are over {amounts}"
     pattern = "sum the loss, divide by the count over all ranks, and multiply by the world size"
     verdict: Literal["fail", "warn"] = "fail" if usual or len({own.samples for own in step.ranks}) == 1 else "warn"
-    if expected is None and not step.joined_is_exact:
-        return Finding(verdict, "mean-of-means", message, place(_moment(step), counts.site), pattern=pattern)
     return finding(step, verdict, "mean-of-means", message, pattern, "loss", expected=expected, site=counts.site)
 
 

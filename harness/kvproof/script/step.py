@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kvproof.guest.protocol import Message
-from kvproof.guest.protocol.events import Backward, Clip, Collective, Forward, LossTerm, Sketches, Update
+from kvproof.guest.protocol.events import Backward, Clip, Collective, Forward, LossTerm, OtherTargets, Sketches, Update
 from kvproof.guest.protocol.script import Occurrence
 
 M = TypeVar("M", bound=Message)
@@ -36,6 +36,7 @@ class Step(Struct, kw_only=True):
     sites: dict[str, str] = {}  # the script's line for "backward", "clip", "loss", "step" and so on
     forward_gap: float = 0.0  # in a replay, the distance of its activations from the ranks'
     substituted: bool = False  # in a replay, the model's inputs had to be replaced
+    other_targets: bool = False  # in a replay whose inputs were the ranks', other data was not
     computes_on_shards: bool = False  # a layer was called while it held only a part of its weight
     exchanges_activations: bool = False  # with other ranks, within a model's call or from stage to stage
     mixes_ranks: bool = False  # it got a matrix from other ranks before a backward pass, as with shared negatives
@@ -75,6 +76,8 @@ class _Gatherer:
         match event:
             case Forward():
                 self._forward(event)
+            case OtherTargets():
+                self.step.other_targets = True
             case Collective():
                 self._collective(event)
             case LossTerm():
@@ -139,6 +142,7 @@ def _with_passes_of(earlier: Step, step: Step) -> Step:
         sites=earlier.sites | step.sites,
         forward_gap=earlier.forward_gap,
         substituted=earlier.substituted,
+        other_targets=earlier.other_targets,
         mixes_ranks=earlier.mixes_ranks,
         undefined=earlier.undefined,
         precision=sorted({*earlier.precision, *step.precision}),

@@ -28,6 +28,13 @@ class Forward(Routine):
 
 
 @dataclass
+class OtherTargets(Routine):
+    """A replay's inputs were the ranks', and other data that met the model's output here was not."""
+
+    site: str
+
+
+@dataclass
 class Collective(Routine):
     name: str
     site: str = ""
@@ -48,6 +55,7 @@ class LossTerm(Routine):
     total: float  # of the elements' sizes
     distance: int = 0  # in operators, from a gradient whose elements have one size
     from_scalar: bool = False
+    summand: int = 0  # the position of the term, made from a scalar, that it stems from
     site: str = ""  # where the forward pass reduced it to a scalar
 
 

@@ -53,6 +53,8 @@ class BackwardPasses:
             for loss in tensors_in(tensors)[:1]:
                 event.loss = number(loss.detach())
                 observer.window.undefined |= event.loss is None and _is_undefined(loss.detach())
+            for given in tensors_in([*args[:1], kwargs.get("grad_tensors")])[:1]:  # as in `loss.backward(minus_one)`
+                observer.loss_terms.outside_autograd(given)
         observer.in_backward = True
         try:
             with self._adding_to(event.gradient):

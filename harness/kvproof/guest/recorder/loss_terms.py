@@ -51,7 +51,7 @@ class LossTerms:
     def follow(self, arguments: Any, result: Any) -> LossTerm | None:
         """Take in one operator of a backward pass, and return its term if it makes one."""
         if not self._position and self._seed is not None:
-            self._followed = {address(self._seed): (self._seed, LossTerm(0, 1, 1.0, 1.0))}
+            self._followed = {address(self._seed): (self._seed, self._measure(self._seed, LossTerm(0, 1, 1, 1), ""))}
         self._position += 1
         if not (self._followed and _is_plain(result) and result.numel()):
             return None
@@ -66,6 +66,7 @@ class LossTerms:
         site = _notes(node).get(_SITE) if node is not None and tensor.numel() == 1 else None
         term = self._measure(result, source, site or source.site)
         term.from_scalar = tensor.numel() == 1
+        term.summand = term.position if term.from_scalar else source.summand
         self._others += term.distance > 1
         self._uniform += not term.distance
         if term.nonzero and term.distance < _FARTHEST and self._uniform < _MOST_UNIFORM:

@@ -15,6 +15,7 @@ from kvproof.guest.protocol.script import Plan
 from . import cards
 from .channel import Channel
 from .joining import Arrangement
+from .loss_terms import LossTerms
 from .tape import Reader, Tape, Writer
 from .tensors import address, dtype_name, state_sketch, unwatched
 from .weights import Models
@@ -49,6 +50,7 @@ class Observer:
             self.tape = Reader(folder / "tape", plan.replayed, plan.baseline_micro_batches, self.channel)
         self.models = Models()
         self.window = Window()
+        self.loss_terms = LossTerms()
         self.arrangement = Arrangement()  # of the ranks' rows, in the model that a replay is calling
         self.model_depth = 0
         self.in_backward = False

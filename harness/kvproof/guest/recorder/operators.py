@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kvproof.guest.protocol.events import Collective
 
 from . import source_lines
-from .loss_terms import LossTerms
 from .observer import Observer
 from .tensors import dtype_name, tensors_in
 
@@ -51,7 +50,7 @@ class Operators(TorchDispatchMode):
     def __init__(self, observer: Observer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._observer, self._tape = observer, observer.tape
-        self._terms = LossTerms()
+        self._terms = observer.loss_terms
         self._collectives = itertools.count(1)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -83,7 +82,7 @@ class Operators(TorchDispatchMode):
             observer.window.differentiated = True
             observer.note_precision(result)
             observer.note_card(result)
-        if observer.active and observer.plan.role != "baseline":
+        if observer.active:
             term = self._terms.follow(arguments, result)
             if term:
                 observer.log(term)

@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, List, Tuple
 
 import torch
 import torch.distributed as distributed
 from torch import Tensor
 from torch.distributed import distributed_c10d
+
+from kvproof.guest.protocol.events import OtherTargets
 
 from . import source_lines
 from .joining import Arrangement, arrangement_of, concatenated, same
@@ -27,6 +29,8 @@ from .tensors import replaced, tensors_in, unwatched
 _MOST_COUNTS = 8  # in one tensor
 _MOST_INNER_INPUTS = 4  # of one call of a model
 
+Column = Tuple[Tensor, List[Tensor]]  # one of a replay's own tensors, and what each rank had in its place
+
 
 def is_data(tensor: Tensor) -> bool:
     plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
@@ -37,7 +41,7 @@ def _is_constant(own: Tensor, pieces: list[Tensor]) -> bool:
     return all(same(own, piece) for piece in pieces)
 
 
-def _stand_ins(columns: list[tuple[Tensor, list[Tensor]]]) -> dict[int, Tensor]:
+def _stand_ins(columns: list[Column]) -> dict[int, Tensor]:
     found = {id(own): concatenated(pieces, like=own) for own, pieces in columns if not own.requires_grad}
     return {key: joined for key, joined in found.items() if joined is not None}
 
@@ -99,11 +103,11 @@ class Substitution:
         rows = len(varying[0][1][0])
         return _stand_ins([(own, pieces) for own, pieces in columns if len(own) == rows] + varying)
 
-    def _columns(self, key: Any, inputs: list[Tensor]) -> list[tuple[Tensor, list[Tensor]]]:
+    def _columns(self, key: Any, inputs: list[Tensor]) -> list[Column]:
         recorded = [each for each in self._tape.get(key) if len(each) == len(inputs)]
         return [(own, pieces) for own, *pieces in zip(inputs, *recorded) if pieces]
 
-    def _arrange(self, columns: list[tuple[Tensor, list[Tensor]]]) -> bool:
+    def _arrange(self, columns: list[Column]) -> bool:
         """The first input that tells the ranks apart decides. Others, such as offsets, need not join end to end."""
         varying = [(own, pieces) for own, pieces in columns if not _is_constant(own, pieces)]
         if not varying:
@@ -115,24 +119,46 @@ class Substitution:
 
     def meet(self, function: Callable[..., Any], data: list[Tensor], learned: list[Tensor], call: Any) -> Any:
         """Run an operation outside any model in which data meets something learned."""
-        tape = self._tape
-        key = tape.key("meeting", getattr(function, "__name__", ""), source_lines.site())
+        tape, site = self._tape, source_lines.site()
+        key = tape.key("meeting", getattr(function, "__name__", ""), site)
         with tape.paused(), unwatched():
             if tape.recording:
                 sizes = {len(tensor) for tensor in learned if not tensor.is_leaf}
                 tape.put(key, [tensor if len(tensor) in sizes else None for tensor in data])
-            recorded = tape.get(key) if self._substituted_in else []
-            columns = [(own, pieces) for own, *pieces in zip(data, *recorded) if pieces]
+            columns = [(own, pieces) for own, *pieces in zip(data, *tape.get(key)) if pieces]
             columns = [(own, pieces) for own, pieces in columns if all(piece is not None for piece in pieces)]
-            # What all ranks made alike may be a constant, such as class weights, or fit the rows already.
-            alike = [_is_constant(pieces[0], pieces) and len(pieces) > 1 for _, pieces in columns]
-            fewest = _stand_ins([column for column, is_alike in zip(columns, alike) if not is_alike])
-        if any(alike):
-            with contextlib.suppress(RuntimeError, ValueError, IndexError):
-                args, kwargs = replaced(call, fewest)
+            *earlier, last = self._attempts(columns, site) if columns else [{}]
+        for stand_ins in earlier:
+            with contextlib.suppress(RuntimeError, ValueError, IndexError):  # the shapes do not fit
+                args, kwargs = replaced(call, stand_ins)
                 return function(*args, **kwargs)
-        args, kwargs = replaced(call, _stand_ins(columns) if any(alike) else fewest)
+            if not self._substituted_in:
+                self._observer.log(OtherTargets(site))
+        args, kwargs = replaced(call, last)
         return function(*args, **kwargs)
+
+    def _attempts(self, columns: list[Column], site: str) -> list[dict[int, Tensor]]:
+        """List the stand-ins to try in turn. What all ranks hold alike may be a constant, or fit all rows already."""
+        alike = [(own, pieces) for own, pieces in columns if len(pieces) > 1 and _is_constant(pieces[0], pieces)]
+        joined = _stand_ins(columns)
+        varying = {key: each for key, each in joined.items() if all(key != id(own) for own, _ in alike)}
+        as_on_a_rank = {id(own): pieces[0].to(own.device) for own, pieces in alike}
+        if self._substituted_in:
+            return [varying, {**varying, **as_on_a_rank}, joined]
+        return [self._own_targets(columns, site), {**varying, **as_on_a_rank}, joined]
+
+    def _own_targets(self, columns: list[Column], site: str) -> dict[int, Tensor]:
+        """Targets that differ in a joined replay show how the split matters, unless chance has made them differ.
+
+        With one rank's samples there is no split, so that replay gets the rank's targets.
+        """
+        tape = self._tape
+        if not isinstance(tape, Reader) or not (len(tape.ranks) == 1 or tape.has_foreign_draws):
+            return {}
+        other = [each for each in columns if not (_is_constant(*each) or arrangement_of(*each))]
+        if other:
+            self._observer.log(OtherTargets(site))
+        return _stand_ins([(own, pieces) for own, pieces in other if [own.shape] == [each.shape for each in pieces]])
 
     def _batch_norm(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         """Each rank normalises its own rows, so the replay does the same with each rank's."""

@@ -20,7 +20,7 @@ from typing import Any, Optional, Tuple
 import torch
 
 from .channel import Channel
-from .tensors import pickled, random_state, set_random_state
+from .tensors import foreign_random_state, pickled, random_state, set_random_state
 
 WINDOW_MAX_BYTES = 512 << 20
 _WINDOWS_AHEAD = 2
@@ -177,6 +177,8 @@ class Reader(Tape):
         self._windows: list[_Window] = []
         self._queues: dict[Key, collections.deque[list[Parts]]] = {}
         self._share = len(ranks)  # of the loader's batches
+        self._aligned: object = None  # the state to which the generators were last set
+        self._drew = False  # before that
         self._cuts = False  # the script makes several backward passes from one batch
         self.dealing = Dealing(self._share)
 
@@ -245,6 +247,7 @@ class Reader(Tape):
 
     def get_batches(self, source: Key) -> list[Parts] | None:
         """Return the next batches to join: none at the end of an epoch, and None where nothing was recorded."""
+        self._aligned, self._drew = None, False
         self._load()
         queue = self._queues.get(source)
         return queue.popleft() if queue else None
@@ -257,7 +260,18 @@ class Reader(Tape):
     def align_randomness(self, place: str) -> None:
         for state in self.get(self.key("randomness", place))[:1]:
             with self.paused():
+                self._drew = self.has_foreign_draws
                 set_random_state(state)
+                self._aligned = foreign_random_state()
+
+    @property
+    def has_foreign_draws(self) -> bool:
+        """Whether Python or numpy has drawn since this micro-batch began."""
+        return self._drew or self._aligned not in (None, foreign_random_state())
+
+    def next_micro(self) -> None:
+        self._aligned, self._drew = None, False
+        super().next_micro()
 
     def next_window(self) -> None:
         self._load()

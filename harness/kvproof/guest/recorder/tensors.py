@@ -202,6 +202,11 @@ def random_state() -> tuple[Any, ...]:
     return torch.get_rng_state(), on_gpu, random.getstate(), numpy and numpy.random.get_state()
 
 
+def foreign_random_state() -> object:
+    """Return what changes whenever Python's or numpy's global generator draws. kvproof cannot join such draws."""
+    return random.getstate(), numpy and pickle.dumps(numpy.random.get_state())
+
+
 def set_random_state(state: tuple[Any, ...]) -> None:
     torch.set_rng_state(state[0])
     if state[1] is not None:

@@ -143,7 +143,13 @@ class Comparison:
     @property
     def joined_is_exact(self) -> bool:
         """Whether a difference from it is the script's own: it was faithful, and made from its own data."""
-        return bool(self.joined and self.joined_is_faithful and not (self.joined.substituted or self.is_blurred))
+        return self.joined_is_faithful and not (self.joined_has_stand_ins or self.is_blurred)
+
+    @property
+    def joined_has_stand_ins(self) -> bool:
+        """Whether the script did not make the ranks' data from their samples, so that some of its own may remain."""
+        replays = [self.joined, *(step_of(trace, self.index) for trace in self.trial.rank_replays)]
+        return bool(self.joined and self.joined.substituted) or any(each and each.other_targets for each in replays)
 
     def factor(self, expected: Vector) -> tuple[float, list[str]] | None:
         """Return the one factor between the gradients, with the parameters that have it, if the others are right."""

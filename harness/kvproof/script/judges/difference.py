@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from kvproof.guest.protocol.epochs import LoaderBatch
 from kvproof.model.passing import Pass
 from kvproof.script import explanations
 from kvproof.script.judges import means, pieces, scale
@@ -28,17 +29,26 @@ def _sums_its_loss(step: Comparison) -> bool:
     return not step.misfits(np.sum(parts, axis=0), step.expected)
 
 
-def _divides_by_batch_size(step: Comparison) -> bool:
-    """Say whether the loss is divided by a multiple of the samples in a rank's first micro-batch, or of half."""
+def _batch_sizes(step: Comparison) -> list[float]:
+    """Return the rows of a rank's first micro-batch, and its samples, which may each have two rows."""
     first = step.trial.ranks[0].steps[0]
-    rows = first.samples / max(1, first.micro)  # a pair of views or of answers has two rows
-    multiples = (
-        each / max(1, first.micro) / size
-        for each in means.divisors(step.ranks[0])
-        for size in (rows, rows / 2)
-        if size > 1
-    )
+    sizes = [first.samples / max(1, first.micro), *(batch.size for batch in first.of(LoaderBatch)[-1:])]
+    return [size for size in sizes if size > 1]
+
+
+def _divides_by_batch_size(step: Comparison) -> bool:
+    """Say whether the loss is divided by a multiple of a rank's batch size."""
+    micro = max(1, step.trial.ranks[0].steps[0].micro)
+    multiples = (each / micro / size for each in means.divisors(step.ranks[0]) for size in _batch_sizes(step))
     return any(each > 0.5 and math.isclose(each, round(each), rel_tol=step.floor) for each in multiples)
+
+
+def _looks_summed(step: Comparison) -> bool:
+    """Say whether a part of the loss comes to a mean for each sample, and is not divided by their number."""
+    fewest = min(_batch_sizes(step), default=math.inf)
+    return any(min(part.sizes) > 0.99 * fewest for part in means.summands(step.ranks)) and not _divides_by_batch_size(
+        step
+    )
 
 
 def _outgrew_its_divisor(step: Comparison, factor: float) -> bool:
@@ -90,8 +100,12 @@ def _unequal_counts(step: Comparison) -> means.Counts | None:
 
 def _without_joined_replay(step: Comparison) -> Finding | Pass:
     """The reduction is a plain mean. That is right only if every element of the loss weighs the same."""
+    if means.has_sample_weights(step):
+        return explanations.weighted_loss(step)
+    if step.joined_is_faithful and means.takes_pairs(step):
+        return explanations.coupled_loss(step)
     if means.weighs_elements_alike(step):
-        return RANK_BY_RANK
+        return explanations.looks_summed(step) if _looks_summed(step) else RANK_BY_RANK
     if len({own.samples for own in step.ranks}) > 1:
         return skipped("the ranks' batches are of unequal size, and could not be joined")
     reason = "the reduction is a plain mean, but the ranks' batches could not be joined, so a mean of means"
@@ -111,10 +125,10 @@ def _split_matters(step: Comparison, replayed: Pieces, *, usual: bool) -> Findin
             return explanations.mean_of_means(step, counts, usual=usual, expected=weighted)
     if step.joined_is_faithful and not (usual or step.error(step.actual, step.expected) > _KINK):
         return RANK_BY_RANK
-    if step.joined_is_faithful and means.has_sample_weights(step):
-        return explanations.weighted_loss(step)
     if not step.joined_is_exact:
         return _without_joined_replay(step)
+    if means.has_sample_weights(step):
+        return explanations.weighted_loss(step)
     weights = None if step.precision.endswith("16") else replayed.weights_in(step.expected, step)
     if weights is not None and (counts := means.counts_in(step, weights)):
         return explanations.mean_of_means(step, counts, usual=usual)
@@ -125,7 +139,7 @@ def _split_matters(step: Comparison, replayed: Pieces, *, usual: bool) -> Findin
 
 def _from_the_ranks_alone(step: Comparison, *, usual: bool) -> Finding | Pass | None:
     """No replay settles it, so go by the gradients that the ranks computed before the reduction."""
-    if scale.is_one_mean(step):
+    if scale.weighs_as_one_device(step) and means.weighs_elements_alike(step):
         return RANK_BY_RANK
     if step.ranks[0].mixes_ranks or step.precision.endswith("16"):
         return None
@@ -154,12 +168,13 @@ def _reweighted(step: Comparison, replayed: Pieces, expected: Vector, *, confirm
 
 def _in_the_loss(step: Comparison, *, replayed: bool, usual: bool) -> Finding | None:
     """The rank replays are missing, or are no guide since the ranks share a count. Their own gradients still are."""
-    if step.ranks[0].mixes_ranks or (replayed and not means.has_unequal_counts(step)):
+    if step.ranks[0].mixes_ranks or (
+        replayed and not any(part.has_unequal_counts for part in means.summands(step.ranks))
+    ):
         return None
-    reduction = pieces.reduction_factor(step)
-    if reduction is not None and (counts := means.unequal_counts(step)):
+    if pieces.reduction_factor(step) is not None and (counts := means.unequal_counts(step)):
         return explanations.mean_of_means(step, counts, usual=usual)
-    if reduction is not None and step.is_about(reduction, 1) and means.weighs_terms_as_one_device(step):
+    if not step.trial.mirrored and scale.weighs_as_one_device(step):
         return explanations.weighted_loss(step) if means.has_sample_weights(step) else explanations.coupled_loss(step)
     return None
 
@@ -181,7 +196,7 @@ def judge(step: Comparison, *, usual: bool, noise: float) -> Finding | Pass:
     """
     if step.trial.mirrored and step.ranks[0].mixes_ranks:
         return unjudged("gradients", explanations.mixes_ranks(step))
-    substituted = bool(step.joined and step.joined.substituted)
+    substituted = step.joined_has_stand_ins
     scaled = step.factor(step.expected) if step.joined else None
     outgrown = scaled is not None and _outgrew_its_divisor(step, scaled[0])
     scaled = None if outgrown else scaled

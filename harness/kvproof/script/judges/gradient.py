@@ -168,7 +168,9 @@ def _why_not_joined(steps: list[Comparison], outcomes: list[Finding | Pass]) -> 
     ending = step.trial.joined_replay.ending
     if step.joined is None and ending.how == "crashed":
         return f"the script crashed on the joined batch ({place(ending.error, ending.site)})"
-    if step.joined and step.joined_is_faithful:
+    if step.joined_is_faithful and step.joined_has_stand_ins:
+        return "the joined replay had to be handed the ranks' data, and gave another gradient"
+    if step.joined_is_faithful:
         return "the joined batch's gradient is moved by rounding, or by a batch size that the script fixes"
     return explanations.not_repeated(step) if step.joined else "the joined batch gave no gradient to compare with"
 
@@ -215,9 +217,11 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         yield _unjudged(trial, _why_no_replay(trial) or "the ranks' gradients differ from the first step")
         return
     steps = [_first_stage(trial, index) for index in range(count)]
-    usual = 2 * sum(not step.agrees for step in steps) > len(steps)
+    votes: Counter[int] = Counter()  # by optimizer: the steps that differ, less those that agree
+    for step in steps:
+        votes[step.ranks[0].optimizer] += -1 if step.agrees else 1
     noise = max(step.spread for step in steps)
-    outcomes = [_judge_step(step, usual=usual, noise=noise) for step in steps]
+    outcomes = [_judge_step(step, usual=votes[step.ranks[0].optimizer] > 0, noise=noise) for step in steps]
     if trial.mirrored:
         outcomes = [
             found if isinstance(found, Finding) else scale.judge_mirrored(step) or found

@@ -11,7 +11,7 @@ import numpy as np
 
 from kvproof.guest.protocol.events import LossTerm
 from kvproof.script.judges.comparison import Comparison, Vector
-from kvproof.script.step import Step
+from kvproof.script.step import MicroBatch, Step
 
 _EQUAL = 1e-6
 _SMOOTHED = 0.01  # a count may have a small constant added, and one over it may be rounded to 16 bits
@@ -55,16 +55,6 @@ class _Term:
     @property
     def from_scalar(self) -> bool:
         return self.terms[0][0].from_scalar
-
-    @property
-    def is_near(self) -> bool:
-        """Whether it shows the loss's own weights, and nothing of the model yet."""
-        return self.from_scalar or not self.distance
-
-    @property
-    def share(self) -> Vector:
-        """How much of a mean over its elements the loss holds. An operator that ends in a scalar may take the mean."""
-        return np.where(self.from_scalar & (self._table("distance") > 0), self.weight, self.weight * self.nonzero)
 
     def counts(self, table: Vector) -> Counts:
         return Counts(table, self.terms[0][0].site)
@@ -126,8 +116,25 @@ def _adds_up(step: Comparison, micro_batch: int, term: _Term) -> bool:
 
 
 def has_sample_weights(step: Comparison) -> bool:
-    """Say whether the elements of a term have weights of their own, which add up to the same on every rank."""
-    return any(term.distance == 1 and _spread(term.total) <= 4 * _EQUAL for term in _terms(step.ranks).values())
+    """Say whether each rank divides weights of its elements by their sum. Soft targets add up alike by themselves."""
+    for term in _terms(step.ranks).values():
+        in_one_operator = term.from_scalar and np.allclose(term.total, term.weight, rtol=4 * _EQUAL, atol=0)
+        if (
+            term.distance == 1
+            and _spread(term.total) <= 4 * _EQUAL
+            and (in_one_operator or _spread(term.weight) > _EQUAL)
+        ):
+            return True
+    return False
+
+
+def takes_pairs(step: Comparison) -> bool:
+    """Say whether one device's loss has a term with far more elements than the ranks' together, as one of pairs has."""
+    ranks = max(
+        (term.nonzero.sum() for (number, _), term in _terms(step.ranks).items() if number < 0 and term.distance < 2),
+        default=0,
+    )
+    return any(term.distance < 2 and term.nonzero.sum() > 1.5 * ranks > 0 for term in _joined_terms(step, -1))
 
 
 def counts_of_one_device(step: Comparison) -> Counts | None:
@@ -160,51 +167,81 @@ def counts_in(step: Comparison, weights: Vector) -> Counts | None:
     return None
 
 
-def weighs_elements_alike(step: Comparison) -> bool:
-    """Say whether each element of the loss was seen to weigh the same on every rank, which no mean of means does."""
-    terms = _terms(step.ranks)
-    for number, micro_batch in enumerate(step.ranks[0].micro_batches):
-        key = number if len(step.ranks[0].micro_batches) > 1 else -1
-        near = [term for (own, _), term in terms.items() if own == key and term.is_near]
-        tops = [term for term in near if term.from_scalar]
-        if not tops or len(tops) < sum(term.from_scalar for term in micro_batch.terms.values()):
-            return False
-        if any(term.distance and np.ptp(term.nonzero) for term in tops):  # one operator, which may take a mean
-            return False
-        if uneven := [term for term in near if _spread(np.where(term.nonzero > 0, term.weight, 0)) > _EQUAL]:
-            # Each rank may split one weight among several terms in its own way, as mixup does.
-            shares = np.sum([term.share for term in uneven], axis=0)
-            if any(np.ptp(term.nonzero) for term in uneven) or _spread(shares) > step.floor:
-                return False
-    return bool(step.ranks[0].micro_batches)
+def _is_near(term: LossTerm) -> bool:
+    """Say whether a term shows the loss's own weights, and nothing of the model yet."""
+    return term.nonzero > 0 and (term.from_scalar or not term.distance)
 
 
-def weighs_terms_as_one_device(step: Comparison) -> bool:
-    """Say whether each term of the ranks' losses has, on average, the weight that one of one device's has."""
-    joined = [float(term.share.sum()) for term in _joined_terms(step, -1)]
-    near = [term for (number, _), term in _terms(step.ranks).items() if number < 0 and term.is_near]
-    # What spreads a scalar over the elements of a sum grows with the batch.
-    sizes = [
-        [term.share.sum() / len(step.ranks), term.share.sum() if term.from_scalar and not term.distance else 0]
-        for term in near
-    ]
-    return bool(near) and all(
-        np.isclose(np.array(each)[:, None], joined, rtol=step.floor, atol=0).any() for each in sizes
+def _share(term: LossTerm) -> float:
+    """Return how much of a mean over its elements the loss holds. An operator that makes a scalar may take the mean."""
+    return term.weight if term.distance else term.weight * term.nonzero
+
+
+def _weigh_alike(ranks: Sequence[MicroBatch], rounding: float) -> bool:
+    near = [list(filter(_is_near, own.terms.values())) for own in ranks]
+    # Each rank may split one weight among several terms in its own way, as mixup does.
+    shares = {term.nonzero: np.zeros(len(ranks)) for own in near for term in own}
+    for rank, own in enumerate(near):
+        for term in own:
+            shares[term.nonzero][rank] += _share(term)
+    uneven = {count for count, each in shares.items() if np.ptp(each) > rounding * each.max()}
+    rest = [[term for term in own if term.nonzero in uneven] for own in near]
+    if not all(near) or any(term.distance for own in rest for term in own):
+        return False
+    weights = [np.array([term.weight for term in own]) for own in near]
+    return all(
+        np.isclose(term.weight, each, rtol=_EQUAL, atol=0).any() for own in rest for term in own for each in weights
     )
 
 
-def has_unequal_counts(step: Comparison) -> bool:
-    return any(term.is_near and np.ptp(term.nonzero, axis=0).any() for term in _terms(step.ranks).values())
+def weighs_elements_alike(step: Comparison) -> bool:
+    """Say whether each element of the loss was seen to weigh the same on every rank, which no mean of means does."""
+    runs = [own.micro_batches for own in step.ranks]
+    if len(set(map(len, runs))) > 1 or not runs[0]:
+        return False
+    return all(_weigh_alike(ranks, step.floor) for ranks in zip(*runs, strict=True))
 
 
-def loss_weights(step: Comparison) -> list[float]:
-    """Return for each term how many means over its elements the ranks' losses hold, on average."""
-    scale = step.ranks[0].loss_scale
-    near = (term for term in _terms(step.ranks).values() if term.is_near)
-    return [float(term.share.sum(axis=1).mean()) / scale for term in near]
+@dataclass(frozen=True)
+class Summand:
+    """A part of the loss that is reduced to a scalar by itself."""
+
+    sizes: list[float]  # how many means over its elements it comes to, at each operator that shows that
+    has_unequal_counts: bool
+
+    def has(self, size: float, rounding: float) -> bool:
+        return bool(np.isclose(self.sizes, size, rtol=2 * rounding, atol=0).any())
+
+
+def summands(runs: Sequence[Step], *, times: float = 1.0) -> list[Summand]:
+    """Return the parts of the loss, on average over these ranks, and added up over micro-batches that are alike."""
+    terms = _terms(runs)
+    chains: dict[int, list[_Term]] = {}
+    for (number, _), term in terms.items():
+        if number < 0 and any(_is_near(each) for own in term.terms for each in own):
+            chains.setdefault(term.terms[0][0].summand, []).append(term)
+    found = []
+    for chain in chains.values():
+        # The first of several only spreads the scalar over a sum, whose divisor comes next.
+        totals = [sum(_share(each) for own in term.terms for each in own if each.nonzero) for term in chain[1:] or chain]
+        sizes = [times * total / len(runs) / runs[0].loss_scale for total in totals]
+        found.append(Summand(sizes, any(np.ptp(term.nonzero, axis=0).any() for term in chain)))
+    return found
+
+
+def weighs_as_the_baseline(step: Comparison, reduction: float) -> bool:
+    """Say whether each part of the loss has the weight in the gradient that it has when one device runs by itself."""
+    steps = step.trial.baseline.steps[: step.index + 1]
+    baseline = [each for each in steps if each.optimizer == step.ranks[0].optimizer][-1:]
+    actual, expected = summands(step.ranks, times=reduction), summands(baseline) if baseline else []
+    if not actual or len(actual) != len(expected):
+        return False
+    return all(
+        any(own.has(size, step.floor) for size in other.sizes) for own, other in zip(actual, expected, strict=True)
+    )
 
 
 def divisors(step: Step) -> list[float]:
     """Return what each sum in the first micro-batch's loss is divided by."""
-    terms = step.micro_batches[0].terms.values() if step.micro_batches else ()
-    return [step.loss_scale / term.weight for term in terms if term.weight and (term.from_scalar or not term.distance)]
+    terms = (term for own in step.micro_batches[:1] for term in own.terms.values())
+    return [step.loss_scale / term.weight for term in terms if _is_near(term)]
