@@ -41,8 +41,16 @@ def shared(tmp_path_factory, python_with):
         yield python, interpreter, absent
 
 
-@pytest.mark.parametrize("spelling", ["written", "respelled"])
-@pytest.mark.parametrize("name", CASES)
+def spellings():
+    """For CI's time, respell only each script's first case, and those whose cause lies in the loss or the schedule."""
+    firsts = {case["script"]: name for name, case in reversed(CASES.items())}.values()
+    for name, case in CASES.items():
+        yield name, "written"
+        if "KVPROOF_CORPUS" in os.environ or name in firsts or re.search("mean|loss|pace", case.get("cause", "")):
+            yield name, "respelled"
+
+
+@pytest.mark.parametrize(("name", "spelling"), list(spellings()))
 def test_the_verdict_and_the_cause_are_right(name, spelling, shared, tmp_path):
     case, (python, interpreter, absent) = CASES[name], shared
     text = text_of(case)

@@ -14,7 +14,7 @@ from torch.distributed import algorithms, device_mesh, distributed_c10d
 
 from kvproof.guest.protocol.script import Occurrence
 
-from . import collectives, source_lines
+from . import collectives, memory, source_lines
 from .changes import note_change
 from .membership import Membership, is_helper
 from .observer import Observer
@@ -127,4 +127,6 @@ class Groups:
         elif self._plan.cpu and (call.get("device_ids") or call.get("output_device") is not None):
             note_change("DDP's `device_ids` were dropped")
             call.update(device_ids=None, output_device=None)
+        if self._plan.role == "replay" and self._plan.world == 1 and memory.is_large(module.parameters()):
+            call["gradient_as_bucket_view"] = True  # saves a copy of the gradient
         original(**call)

@@ -12,7 +12,7 @@ from torch import Tensor
 from kvproof.guest.protocol.events import Routine, Sketches
 from kvproof.guest.protocol.script import Plan
 
-from . import cards
+from . import cards, memory
 from .channel import Channel
 from .joining import Arrangement
 from .loss_terms import LossTerms
@@ -103,6 +103,8 @@ class Observer:
         if self._begun != tape.window:
             self._begun = tape.window
             with tape.paused(), unwatched():
+                if tape.window == 0 and memory.is_large(self.models.state().values()):
+                    memory.return_freed_blocks()
                 if isinstance(tape, Writer) and tape.recording and (self.plan.rank == 0 or self._is_sharded()):
                     tape.put_weights(self.models.snapshot())
                 if tape.recording and tape.window == 0:  # a forward pass may rightly move them apart

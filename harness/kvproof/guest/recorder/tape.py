@@ -15,9 +15,9 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Optional, Tuple
+from typing import Any, BinaryIO, Optional, Tuple
 
-import torch
+from torch import Tensor
 
 from .channel import Channel
 from .tensors import foreign_random_state, pickled, random_state, set_random_state
@@ -34,6 +34,11 @@ class _Window:
     events: dict[tuple[int, Key], bytes]  # by micro-batch and key
     batches: dict[Key, list[Parts | None]]
     micro: int
+
+
+def _dump_one_by_one(weights: dict[str, Tensor], file: BinaryIO) -> None:
+    for named in weights.items():
+        file.write(pickled(named) or b"")
 
 
 class Tape:
@@ -142,9 +147,9 @@ class Writer(Tape):
                 save(content, file)
             draft.rename(self._folder / f"{self.window}.{name}")
 
-    def put_weights(self, weights: dict[str, Any]) -> None:
+    def put_weights(self, weights: dict[str, Tensor]) -> None:
         if self._rank == 0:
-            self._publish("weights", weights, torch.save)
+            self._publish("weights", weights, _dump_one_by_one)
 
     def next_window(self) -> None:
         window = _Window(self._events, self._batches, self.micro)
@@ -252,10 +257,12 @@ class Reader(Tape):
         queue = self._queues.get(source)
         return queue.popleft() if queue else None
 
-    def get_weights(self) -> dict[str, Any]:
+    def get_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the ranks' weights one at a time, so that no second copy of the model is in memory."""
         self._load()
-        path = self._folder / f"{self.window}.weights"
-        return torch.load(str(path), mmap=True, weights_only=True) if path.exists() else {}
+        with contextlib.suppress(FileNotFoundError), (self._folder / f"{self.window}.weights").open("rb") as file:
+            while file.peek(1):
+                yield pickle.load(file)
 
     def align_randomness(self, place: str) -> None:
         for state in self.get(self.key("randomness", place))[:1]:

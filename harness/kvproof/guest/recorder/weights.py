@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -151,13 +151,14 @@ class Models:
     def snapshot(self) -> dict[str, Tensor]:
         return {name: whole(tensor).cpu() for name, tensor in self.state().items()}
 
-    def restore(self, weights: dict[str, Tensor], *, perturb: bool) -> None:
+    def restore(self, weights: Iterable[tuple[str, Tensor]], *, perturb: bool) -> None:
         """Overwrite the tensors. With `perturb`, move the weights by a rounding error of float32 or float64."""
-        for name, tensor in self.state().items():
-            target = local(tensor)
-            if name in weights and weights[name].shape == tensor.shape and target.layout == torch.strided:
+        state = self.state()
+        for name, given in weights:
+            tensor = state.get(name)
+            if tensor is not None and given.shape == tensor.shape and tensor.layout == torch.strided:
                 with torch.no_grad():
-                    source = _own_part(_perturbed(weights[name], tensor) if perturb else weights[name], tensor)
+                    source, target = _own_part(_perturbed(given, tensor) if perturb else given, tensor), local(tensor)
                     if not torch.equal(target.data.cpu(), source):  # an expanded buffer cannot be written
                         target.data.copy_(source)
 

@@ -223,7 +223,9 @@ def summands(runs: Sequence[Step], *, times: float = 1.0) -> list[Summand]:
     found = []
     for chain in chains.values():
         # The first of several only spreads the scalar over a sum, whose divisor comes next.
-        totals = [sum(_share(each) for own in term.terms for each in own if each.nonzero) for term in chain[1:] or chain]
+        totals = [
+            sum(_share(each) for own in term.terms for each in own if each.nonzero) for term in chain[1:] or chain
+        ]
         sizes = [times * total / len(runs) / runs[0].loss_scale for total in totals]
         found.append(Summand(sizes, any(np.ptp(term.nonzero, axis=0).any() for term in chain)))
     return found
