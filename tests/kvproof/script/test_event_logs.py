@@ -41,7 +41,7 @@ NOT_JUDGED = {("error", "gradients-not-judged")}
         ("one-operator-takes-a-masked-mean", NOT_JUDGED),
         ("divided-by-a-count-of-other-things", NOT_JUDGED),
         ("gradient-divided-by-own-count", {("fail", "mean-of-means")}),
-        ("soft-mask", NOT_JUDGED),
+        ("soft-mask", {("warn", "class-weighted-loss")}),
         ("sharded-mixup", set()),
     ],
 )
