@@ -1,6 +1,6 @@
 """Real scripts, correct and with one mistake each. corpus/cases.toml says what is expected.
 
-Each is also checked with its variables renamed and its loss rewritten, which must change no verdict.
+Each script is also checked with its variables renamed and its loss rewritten, which must change no verdict.
 With KVPROOF_CORPUS=2,4:20, the cases of corpus/later.toml run too, and all at those device counts and steps.
 With KVPROOF_CORPUS_PYTHON=EXE they run on that interpreter, and those that need what it lacks are skipped.
 """
