@@ -76,7 +76,7 @@ def _call(words: Sequence[str]) -> int:
             module.add_arguments(command)
     try:
         dashes = words.index("--") if "--" in words else len(words)
-        behind = list(words[dashes + 1 :])
+        behind = words[dashes + 1 :]
         arguments, unknown = parser.parse_known_args(words if behind and words[0] != "script" else words[:dashes])
         if arguments.subcommand == "script":  # argparse would take the first of them for FILE, which may be left out
             arguments.passed_on = [*arguments.passed_on, *behind]
