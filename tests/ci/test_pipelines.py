@@ -18,6 +18,15 @@ def call(*command):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | {"PATH": path})
 
 
+def with_programs(folder, monkeypatch, **scripts):
+    """Have the scripts of ci/ take `folder` for their environment, in which each program is a line of shell."""
+    (folder / "bin").mkdir()
+    for name, script in {"pip": "", "python": "", "kvproof": "", **scripts}.items():
+        (folder / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("KVPROOF_VENV", str(folder))
+
+
 def test_the_github_workflow_passes_actionlint(tmp_path):
     if shutil.which("actionlint") is None:
         (pytest.fail if os.environ.get("KVPROOF_REQUIRE_TOOLS") == "1" else pytest.skip)("actionlint is not on PATH")
@@ -75,12 +84,8 @@ def test_collect_removes_last_night_s_reports_and_no_file_of_the_user_s(tmp_path
 
 
 def test_nightly_removes_an_earlier_search_and_no_file_of_the_user_s(tmp_path, monkeypatch):
-    (tmp_path / "bin").mkdir()
     real = f'[ $1 != clean ] || exec "{sys.executable}" -m kvproof "$@"'
-    for name, script in {"pip": "", "python": "", "kvproof": real}.items():
-        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / "bin" / name).chmod(0o755)
-    monkeypatch.setenv("KVPROOF_VENV", str(tmp_path))
+    with_programs(tmp_path, monkeypatch, kvproof=real)
     search = shutil.copytree(CI.parent / "tests" / "release" / "format-1" / "report", tmp_path / "out" / "explore")
     (search / "notes.md").touch()
 
@@ -94,12 +99,7 @@ def test_nightly_removes_an_earlier_search_and_no_file_of_the_user_s(tmp_path, m
 def test_nightly_searches_with_the_day_s_seed_and_exits_with_the_worse_status(
     tmp_path, monkeypatch, run, explore, status
 ):
-    (tmp_path / "bin").mkdir()
-    stand_ins = {"pip": "", "python": "", "kvproof": f'echo "$@"; [ $1 = run ] && exit {run}; exit {explore}'}
-    for name, script in stand_ins.items():
-        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / "bin" / name).chmod(0o755)
-    monkeypatch.setenv("KVPROOF_VENV", str(tmp_path))
+    with_programs(tmp_path, monkeypatch, kvproof=f'echo "$@"; [ $1 = run ] && exit {run}; exit {explore}')
     (out := tmp_path / "the report").mkdir()
 
     night = call(CI / "nightly", "--out", out)
@@ -110,3 +110,10 @@ def test_nightly_searches_with_the_day_s_seed_and_exits_with_the_worse_status(
             rf"^explore .*--seconds 60 --seed 2\d{{7}} --out {re.escape(str(out))}/explore$", night.stdout, re.M
         )
         assert night.stdout.endswith(f"{out}/index.html\n")
+
+
+@pytest.mark.parametrize(("wanted", "status"), [("1", 1), ("0", 0)])
+def test_nightly_fails_with_the_public_programs_unless_they_are_left_out(tmp_path, monkeypatch, wanted, status):
+    with_programs(tmp_path, monkeypatch, python='[ "$4" != tests/programs ]')
+    monkeypatch.setenv("KVPROOF_PROGRAMS", wanted)
+    assert call(CI / "nightly", "--out", tmp_path).returncode == status
