@@ -84,4 +84,7 @@ def test_the_verdict_and_the_cause_are_right(name, spelling, shared, tmp_path):
             assert not found
             taken = results["protocol.completion"].message.removeprefix("all ranks took ")
             against = "the mean" if case.get("rank_by_rank") else "one device"
+            # A count that is written out comes from the replay's own labels, where it was handed the ranks' inputs.
+            if spelling == "respelled" and case.get("rank_by_rank_if_respelled"):
+                against = "the mean"
             assert results["equivalence.gradient"].message.startswith(f"{taken} match {against}")

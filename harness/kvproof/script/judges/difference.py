@@ -201,7 +201,12 @@ def judge(step: Comparison, *, usual: bool, noise: float) -> Finding | Pass:
     outgrown = scaled is not None and _outgrew_its_divisor(step, scaled[0])
     scaled = None if outgrown else scaled
     named = scaled if scaled and step.named_factor(scaled[0]) else None
-    if named and (named[0] > 1 or not substituted):  # a count of its own data would make the replay's gradient larger
+    # A replay that was handed the ranks' data may still divide by a count of its own, which its weights then show.
+    joined = [step.joined] if named and substituted and step.joined and not step.trial.mirrored else []
+    miscounts = joined and not means.weighs_as_the_baseline(step, joined)
+    if miscounts and scale.weighs_as_one_device(step) and means.weighs_elements_alike(step):
+        return RANK_BY_RANK
+    if named and (named[0] > 1 or not substituted):
         return _scaled(step, *named)
     replayed = pieces.replayed(step)
     if replayed and not step.misfits(step.actual, replayed.mean, noisy=False):

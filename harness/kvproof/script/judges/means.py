@@ -231,11 +231,11 @@ def summands(runs: Sequence[Step], *, times: float = 1.0) -> list[Summand]:
     return found
 
 
-def weighs_as_the_baseline(step: Comparison, reduction: float) -> bool:
+def weighs_as_the_baseline(step: Comparison, runs: Sequence[Step], reduction: float = 1.0) -> bool:
     """Say whether each part of the loss has the weight in the gradient that it has when one device runs by itself."""
     steps = step.trial.baseline.steps[: step.index + 1]
     baseline = [each for each in steps if each.optimizer == step.ranks[0].optimizer][-1:]
-    actual, expected = summands(step.ranks, times=reduction), summands(baseline) if baseline else []
+    actual, expected = summands(runs, times=reduction), summands(baseline) if baseline else []
     if not actual or len(actual) != len(expected):
         return False
     return all(

@@ -14,7 +14,7 @@ def weighs_as_one_device(step: Comparison) -> bool:
     A mirrored trial has no such weights, and `judge_mirrored` goes over its steps.
     """
     reduction = None if step.ranks[0].mixes_ranks else pieces.reduction_factor(step)
-    return reduction is not None and (step.trial.mirrored or means.weighs_as_the_baseline(step, reduction))
+    return reduction is not None and (step.trial.mirrored or means.weighs_as_the_baseline(step, step.ranks, reduction))
 
 
 def judge_mirrored(step: Comparison) -> Finding | None:
