@@ -1,6 +1,7 @@
 """The options of `kvproof script`. One line of `ScriptOptions` gives a `[script]` key, its flag, and its checking."""
 
 import os
+import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ from msgspec.structs import asdict
 from kvproof.checks.causes import INTENDABLE
 from kvproof.config import values
 from kvproof.config.toml_file import find_file, read_section
+from kvproof.model.errors import UsageError
 
 MAX_DEVICES = 16
 MAX_STEPS = 1000
@@ -39,6 +41,18 @@ def _seconds(value: object, place: str) -> float:
     return values.seconds(value, place)
 
 
+def _seconds_or_none(value: object, place: str) -> float:
+    return 0.0 if value in (0, "0") and value is not False else _seconds(value, place)
+
+
+def _words(value: object, place: str) -> str:
+    try:
+        shlex.split(text := values.text(value, place))
+    except ValueError as error:
+        raise UsageError(f"{place}: cannot split {value!r} into arguments: {str(error).lower()}") from error
+    return text
+
+
 def _intended(value: object, place: str) -> dict[str, str]:
     return {
         values.one_of(cause, place, "cause", INTENDABLE): values.text(reason, f"{place}.{cause}")
@@ -59,6 +73,10 @@ class ScriptOptions(Struct, kw_only=True):
     allow_writes: Annotated[bool, _switch("let the script write its files for real")] = False
     allow_unprotected: Annotated[bool, _switch("run even where the kernel cannot hold its writes back")] = False
     epochs: Annotated[int, Option(_epochs, "N", "the run's epochs, for when they cannot be counted in time")] = 0
+    resume_with: Annotated[str, Option(_words, "WORDS", "the arguments to add for a restart from its checkpoint")] = ""
+    reach_s: Annotated[
+        float, Option(_seconds_or_none, "SECONDS", "the CPU time for reaching a save and the end (default: {default})")
+    ] = 5.0
     intended: Annotated[Mapping[str, str], Option(_intended)] = {}  # cause -> reason
 
 

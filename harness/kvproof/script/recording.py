@@ -15,6 +15,7 @@ class Trace(Struct, kw_only=True):
 
     log: list[Message] = []  # as it came; the other fields follow from it, or are kvproof's own
     steps: list[Step] = []
+    gathered: int = 0  # how many events the steps hold
     epochs: list[Epoch] = []
     events: list[Occurrence] = []
     gaps: list[Gap] = []
@@ -38,8 +39,8 @@ class Trace(Struct, kw_only=True):
     def add(self, event: Message) -> None:
         self.log.append(event)
         if isinstance(event, Update):
-            first = sum(len(step.events) for step in self.steps)
-            self.steps.append(gather(self.log[first:], event, self.steps[-1] if self.steps else None))
+            self.steps.append(gather(self.log[self.gathered :], event, self.steps[-1] if self.steps else None))
+            self.gathered = len(self.log)
         elif isinstance(event, Epoch):
             self.epochs.append(event)
         elif isinstance(event, Occurrence):

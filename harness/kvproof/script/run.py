@@ -18,6 +18,7 @@ from kvproof.script.event_log import EventLog
 from kvproof.script.interpreter import Interpreter
 from kvproof.script.judges import completion, schedule
 from kvproof.script.judges.finding import NeedsPatience, NeedsRankReplays, Outcome
+from kvproof.script.judges.lives import NeedsLife
 from kvproof.script.judges.short_runs import NeedsShortRun
 from kvproof.script.progress import Progress
 from kvproof.script.request import Request
@@ -42,23 +43,25 @@ def _judge(runner: ScriptRunner, trial: Trial) -> dict[str, list[Outcome]]:
         if (steps := min(wanted, 4 * MAX_STEPS)) > len(trial.baseline.steps) > 0:
             trial.baseline = runner.run_baseline(steps)
 
-    def consult_with_short_runs(check: str) -> list[Outcome]:
+    def consult_with_more_runs(check: str) -> list[Outcome]:
         while True:
             try:
                 return consult(check, trial)
             except NeedsShortRun as wanted:
                 trial.short_runs.append(runner.run_short(wanted.epoch_batches, wanted.steps))
+            except NeedsLife as wanted:
+                trial.lives |= runner.run_lives(wanted.runs)
 
     extend_baseline(completion.baseline_steps_wanted(trial))
     if trial.baseline.steps and completion.crashed_after_cut(trial):
         trial.cut_baseline = runner.run_cut_baseline()
-    outcomes = {COMPLETION: consult_with_short_runs(COMPLETION)}
+    outcomes = {COMPLETION: consult_with_more_runs(COMPLETION)}
     if stops_the_rest(outcomes[COMPLETION]):
         return outcomes
     extend_baseline(schedule.baseline_steps_wanted(trial))
     for check in (check for check in JUDGES if check != COMPLETION):
         try:
-            outcomes[check] = consult_with_short_runs(check)
+            outcomes[check] = consult_with_more_runs(check)
         except NeedsRankReplays:
             trial.reruns[check] = runner.run_trial(trial.devices, trial.baseline, rank_replays=True)
             outcomes[check] = consult(check, trial)
@@ -70,7 +73,8 @@ def _judge(runner: ScriptRunner, trial: Trial) -> dict[str, list[Outcome]]:
 
 
 def _changes(trial: Trial) -> Iterator[str]:
-    traces = (*trial.ranks, trial.baseline, trial.joined_replay, *(run.ranks[0] for run in trial.short_runs))
+    others = (ranks[0] for ranks in (*(run.ranks for run in trial.short_runs), *trial.lives.values()))
+    traces = (*trial.ranks, trial.baseline, trial.joined_replay, *others)
     return (change.what for trace in traces for change in trace.of(Change))
 
 

@@ -3,17 +3,20 @@
 import os
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from kvproof.execution.message_router import Delivery
 from kvproof.execution.removal import remove_tree
 from kvproof.guest.protocol.script import Change, Plan
 from kvproof.script import launch
 from kvproof.script.interpreter import Interpreter
 from kvproof.script.job import Job
+from kvproof.script.judges.lives import LifeRun
 from kvproof.script.lockstep import Lockstep
 from kvproof.script.progress import Progress
+from kvproof.script.reach import Reach
 from kvproof.script.recording import Trace
 from kvproof.script.request import Request
 from kvproof.script.trial import ShortRun, Trial
@@ -97,7 +100,27 @@ class ScriptRunner:
             mirrored=not baseline.steps,
             declared_epochs=self._request.epochs,
             patient=patient,
+            no_lives=self._why_no_lives(),
+            resume_with=shlex.split(self._request.resume_with),
         )
+
+    def _why_no_lives(self) -> str:
+        if self._interpreter.protection.kind in ("off", "redirection"):
+            return "a long run would overwrite your checkpoints, so it is made only where the kernel holds writes back"
+        return "" if self._request.reach_s else "--reach is 0"
+
+    def run_lives(self, runs: Sequence[LifeRun]) -> dict[str, list[Trace]]:
+        """Make these long runs side by side, and return their ranks by name."""
+        plans, limits = [], []
+        for number, run in enumerate(runs):
+            plan = replace(self._plan(f"life{number}", "life"), world=run.devices, steps=run.steps, listing_s=0)
+            plan = replace(plan, life=run.life, takes_files=run.files == "take", leaves_files=bool(run.files))
+            added = shlex.split(self._request.resume_with) if plan.takes_files else []
+            batches = [run.epoch_batches] * run.devices
+            plans.append(replace(plan, arguments=[*plan.arguments, *added], batches_by_rank=batches))
+            limits.append(Reach(run, self._request.reach_s, self._request.steps))
+        traces = self._play(runs[0].purpose, plans, limits)
+        return {run.name: traces[plan.name] for run, plan in zip(runs, plans, strict=True)}
 
     def _replays(self, devices: int, baseline: Trace, *, of_each_rank: bool) -> list[Plan]:
         """A script that refuses one device gets a whole job for each replay, whose ranks are all fed alike."""
@@ -168,28 +191,40 @@ class ScriptRunner:
                 made.append("each replay was a whole job whose ranks were fed alike, since it does not train on one")
         return list(map(Change, made))
 
-    def _play(self, title: str, plans: Sequence[Plan]) -> dict[str, list[Trace]]:
-        """Run these jobs side by side, and return their ranks' traces. All but the first replay the first."""
+    def _play(self, title: str, plans: Sequence[Plan], limits: Sequence[Reach] = ()) -> dict[str, list[Trace]]:
+        """Run these jobs side by side, and return their ranks' traces.
+
+        With `limits`, each job runs by itself up to its own. Otherwise all but the first replay the first.
+        """
         folder = Path(tempfile.mkdtemp(dir=self._interpreter.scratch))
         (folder / "tape").mkdir()
         jobs = [self._job(plan, folder, sum(each.world for each in plans[:n])) for n, plan in enumerate(plans)]
-        lockstep = Lockstep(folder / "tape", jobs[0], jobs[1:], self._request.deadline_s)
+        teams = [[job] for job in jobs] if limits else [jobs]
+        locksteps = [Lockstep(folder / "tape", first, others, self._request.deadline_s) for first, *others in teams]
         self._interpreter.start_run([plan for job in jobs for plan in job.plans])
         self.runs += len(jobs)
         try:
-            while lockstep.advance():
+            while [lockstep for lockstep in locksteps if lockstep.advance()]:
                 self._progress.show(title, _state(jobs))
-                lockstep.deliver(self._interpreter.messages(_TICK_S))
+                _deliver(self._interpreter.messages(_TICK_S), locksteps)
+                for limit, job in zip(limits, jobs, strict=False):
+                    limit.enforce(job)
                 if any(job.launches_itself for job in jobs):
                     raise _LaunchesItself
         except BaseException:
             self._interpreter.end_run()
             remove_tree(folder)
             raise
-        lockstep.deliver(self._interpreter.end_run())
+        _deliver(self._interpreter.end_run(), locksteps)
         traces = {job.plan.name: job.finish(self._interpreter.protection, self._changes(job.plan)) for job in jobs}
         remove_tree(folder)
         return traces
+
+
+def _deliver(deliveries: Iterable[Delivery], locksteps: Sequence[Lockstep]) -> None:
+    for delivery in deliveries:
+        for lockstep in locksteps:
+            lockstep.deliver([delivery])
 
 
 def _state(jobs: Sequence[Job]) -> str:
@@ -197,4 +232,6 @@ def _state(jobs: Sequence[Job]) -> str:
     taken = min(wanted, jobs[0].steps)
     if any(rank.listing for rank in jobs[0].ranks):
         return "listing the rest of the epoch"
+    if jobs[0].plan.role == "life" and taken:
+        return f"step {taken}"
     return f"step {taken} of {wanted}" if taken else "starting"

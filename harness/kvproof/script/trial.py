@@ -30,6 +30,9 @@ class Trial(Struct, kw_only=True):
     reruns: dict[str, "Trial"] = {}  # by check: the script run again with more, where its judge asked for that
     declared_epochs: int = 0  # --epochs
     patient: bool = False  # the samples were read at length; only done when a judge asks
+    lives: dict[str, list[Trace]] = {}  # the ranks of each long run, by its name; only made when a judge asks
+    no_lives: str = "the event log holds no long run"  # why there can be none, if so
+    resume_with: list[str] = []  # the arguments that a restart gets
 
     @property
     def epochs(self) -> list[list[Epoch]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from kvproof.guest.protocol import Message
 from kvproof.guest.protocol.control import AboutWorld, Contact, Ready
+from kvproof.guest.protocol.life import Life
 
 # By package, the variables that keep it from logging a run.
 TRACKERS_OFF = {
@@ -62,7 +63,7 @@ class Plan(Message):
     """What kvproof asks of one process, and of all that it starts."""
 
     name: str  # of its job: the processes that form one process group, and see each other's files
-    role: str  # "baseline", "rank" or "replay"
+    role: str  # "baseline", "rank", "replay" or "life"
     folder: str
     log: str
     script: str
@@ -95,6 +96,9 @@ class Plan(Message):
     batches_by_rank: list[int] = field(default_factory=list)  # after which each training epoch ends, in a short run
     limit_s: float = 0.0  # of the CPU from the first step on, after which the run is "stopped"; 0 for none
     patient: bool = False  # the samples are read at length, since a quick look did not settle which rank has which
+    life: Life = field(default_factory=Life)
+    takes_files: bool = False  # it starts on what the last job of its name wrote
+    leaves_files: bool = False  # for the next run
 
     @property
     def epoch_batches(self) -> int:

@@ -23,6 +23,7 @@ from .tensors import tensors_in, unwatched
 
 Call = Dict[str, Any]  # an operator's arguments, by name and in order. The first is the one that it writes to, if any.
 _AVERAGE = distributed.ReduceOp.AVG.value
+_watchers: list[Callable[[str, Any], None]] = []
 
 
 def _operator(name: str) -> Any:
@@ -165,6 +166,10 @@ def _finish_later(work: Any, outputs: Any, results: Any, future: Any) -> None:
 
 def _kernel(name: str, *args: Any, **kwargs: Any) -> Any:
     given = {**dict(zip((each.name for each in _operator(name)._schema.arguments), args)), **kwargs}
+    for watcher in _watchers:
+        watcher(name.strip("_"), args)
+    if not install.cache_info().currsize:
+        return _start(name, given)
     # In some releases, gloo's threads cannot write to a tensor that was made in inference mode.
     with unwatched(), torch.inference_mode(False), torch.no_grad():
         composition = _composition(name, given)
@@ -196,13 +201,24 @@ def _one_by_one(_: Callable[..., Any], p2p_op_list: list[Any]) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=None)
-def install() -> Any:
+def _kernels() -> Any:
     """The kernels last as long as their library, which the cache keeps."""
     library = torch.library.Library("c10d", "IMPL")
     for full_name in torch._C._dispatch_get_all_op_names():
         package, _, name = full_name.partition("::")
         if package == "c10d" and "." not in name and str(_operator(name)._schema).rstrip(")").endswith("Work"):
             library.impl(name, functools.partial(_kernel, name), "BackendSelect")
+    return library
+
+
+def watch(watcher: Callable[[str, Any], None]) -> None:
+    """Pass on the name and the arguments of each collective. That alone changes nothing in what gloo does."""
+    _kernels()
+    _watchers.append(watcher)
+
+
+@functools.lru_cache(maxsize=None)
+def install() -> None:
+    _kernels()
     wrap(distributed_c10d, "batch_isend_irecv", _one_by_one, distributed)
     wrap(distributed.Work, "wait", lambda original, work, timeout=None: original(work))  # a future's takes no timeout
-    return library

@@ -119,6 +119,9 @@ class Loaders:
         length = original(loader)
         if not self._tape.listening:
             return length
+        if length in self._observer.plan.life.lengths:
+            note_change("in a run with short epochs, the training loader declared their length", may_crash=True)
+            return min(length, self._observer.plan.epoch_batches)
         place = ("length", source_lines.site(), source_lines.place(next(source_lines.frames())))
         key = self._tape.key(*place)
         if self._tape.recording:

@@ -56,8 +56,8 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, observer = _kind(operator), self._observer
         observer.operations += 1
-        if kind == "collective" and self._tape.listening:
-            self._note_collective(str(operator).split(".")[1].strip("_"), args)
+        if kind == "collective":
+            self.note_collective(str(operator).split(".")[1].strip("_"), args)
         result = operator(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
             if torch._C._current_graph_task_id() >= 0:  # as under `torch.autograd.grad` too
@@ -97,7 +97,9 @@ class Operators(TorchDispatchMode):
         if result.numel() > 1 and any(map(observer.is_gradient, tensors_in(arguments, depth=2))):
             observer.note_gradient(result)
 
-    def _note_collective(self, name: str, args: Any) -> None:
+    def note_collective(self, name: str, args: Any) -> None:
+        if not self._tape.listening:
+            return
         observer, site = self._observer, source_lines.site()
         note = f"{name} number {next(self._collectives)}" + (f", from {site}" if site else "")
         observer.channel.note_collective(note)

@@ -22,6 +22,7 @@ from . import (
     flex_attention,
     inheritance,
     libraries,
+    life,
     lightning_setup,
     no_cards,
     preload,
@@ -74,8 +75,12 @@ class _Recorder:
             self._modes.enter_context(cards.on_a_card(plan, self._rank, shown))
         elif plan.cpu:
             self._modes.enter_context(no_cards.on_the_cpu(self._rank, shown, and_libraries=plan.cards_for_libraries))
+        forward, operators = Forward(observer), Operators(observer)
         # These would slow a launcher or a helper down, so only a rank enters them.
-        self._idle_modes: list[contextlib.AbstractContextManager[object]] = [Forward(observer), Operators(observer)]
+        self._idle_modes: list[contextlib.AbstractContextManager[object]] = [forward, operators]
+        if plan.role == "life":
+            self._idle_modes = []
+            life.follow(observer, operators)
 
     def _rank(self) -> int:
         return self._number if self._observer.channel.in_child else self._observer.plan.rank

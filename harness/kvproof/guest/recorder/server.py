@@ -23,20 +23,23 @@ class _ScriptServer(ForkServer):
     def __init__(self, channel: Channel, protection: sandbox.Sandbox, found: census.Census) -> None:
         super().__init__(channel)
         self._sandbox, self._census = protection, found
+        self._left: list[str] = []  # the jobs whose files outlast their run
         descendants.adopt_orphans()
         self._own = set(descendants.below(os.getpid()))  # a library may have started some
 
     def start(self, request: AboutWorld) -> None:
         if not isinstance(request, StartRun):
             raise ValueError(f"a script's fork server takes no {type(request).__name__}")
-        self._sandbox.prepare(plan.name for plan in request.plans)
+        taken = [plan.name for plan in request.plans if plan.takes_files]
+        self._sandbox.prepare((plan.name for plan in request.plans), kept=taken)
+        self._left = [plan.name for plan in request.plans if plan.leaves_files]
         for plan in request.plans:
             child = Child(request.number, plan.name, plan.rank if plan.launch == "ranks" else None)
             self.fork(child, plan.log, plan.variables, partial(self._run, plan))
 
     def release(self, number: int) -> None:
         descendants.kill_all(but=self._own)  # torchrun gives each worker a session of its own
-        self._sandbox.prepare([])
+        self._sandbox.prepare([], kept=self._left)
 
     def _run(self, plan: Plan) -> None:
         from . import process

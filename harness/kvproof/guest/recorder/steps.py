@@ -127,7 +127,7 @@ class Steps:
         update = Update(self._stepped.index(id(optimizer)), source_lines.site())
         with tape.paused(), unwatched():
             update.rates = [number(group.get("lr")) for group in optimizer.param_groups]
-            if observer.plan.role != "baseline":
+            if observer.plan.role in ("rank", "replay"):
                 self._measure_gradient(optimizer, update)
             if observer.plan.role == "rank":
                 self._measure_replica(optimizer, update)

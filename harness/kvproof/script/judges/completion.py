@@ -183,7 +183,7 @@ def _notes(trial: Trial) -> Iterator[Note]:
         yield Note(f"A child process trains a model of its own at {event.site}, which was not judged.")
 
 
-def _obstacle(trial: Trial) -> Finding | None:
+def obstacle(trial: Trial) -> Finding | None:
     """Return what kept the ranks from training as one job to their end."""
     ranks, first = trial.ranks, trial.ranks[0]
     hows = {rank.ending.how for rank in ranks}
@@ -214,9 +214,9 @@ def _obstacle(trial: Trial) -> Finding | None:
 
 
 def judge(trial: Trial) -> Iterator[Outcome]:
-    if obstacle := _obstacle(trial):
-        yield obstacle
-        if obstacle.verdict == "error":
+    if found := obstacle(trial):
+        yield found
+        if found.verdict == "error":
             return
     else:
         yield from uneven_epochs.judge(trial)

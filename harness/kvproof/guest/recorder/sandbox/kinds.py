@@ -10,7 +10,7 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,12 +39,12 @@ class Sandbox:
     def describe(self, problems: dict[str, str]) -> Protected:
         return Protected(self.kind, problems)
 
-    def prepare(self, groups: Iterable[str]) -> None:
-        """Discard what the last groups wrote, and make a place for each of these."""
-        for folder in self._folders.values():
-            shutil.rmtree(folder, ignore_errors=True)
-        self._folders = {group: self._new_folder() for group in set(groups)}
-        for group in self._folders:
+    def prepare(self, groups: Iterable[str], *, kept: Container[str] = ()) -> None:
+        """Discard what the last groups wrote, but for those that are `kept`, and make a place for each new one."""
+        for group in [group for group in self._folders if group not in kept]:
+            shutil.rmtree(self._folders.pop(group), ignore_errors=True)
+        for group in set(groups) - self._folders.keys():
+            self._folders[group] = self._new_folder()
             self._furnish(group)
 
     def enter(self, group: str) -> Shelter:
@@ -146,11 +146,11 @@ class Overlaid(Sandbox):
     def describe(self, problems: dict[str, str]) -> Protected:
         return Protected(self.kind, problems, read_only=self._read_only)
 
-    def prepare(self, groups: Iterable[str]) -> None:
-        while self._views:
-            os.close(self._views.popitem()[1])
+    def prepare(self, groups: Iterable[str], *, kept: Container[str] = ()) -> None:
+        for group in [group for group in self._views if group not in kept]:
+            os.close(self._views.pop(group))
         namespaces.join(self._real, self._cwd)
-        super().prepare(groups)
+        super().prepare(groups, kept=kept)
         namespaces.join(self._own, self._cwd)
 
     def _enter(self, group: str) -> Shelter:

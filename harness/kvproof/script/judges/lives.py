@@ -1,0 +1,88 @@
+"""Long runs, with no replay, in which the script gets to its saves, its evaluations and its end."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Literal
+
+from kvproof.guest.protocol.life import Life
+from kvproof.script.judges import completion, replicas, short_runs
+from kvproof.script.judges.finding import NeedsMore, Outcome, skipped
+from kvproof.script.recording import Trace
+from kvproof.script.trial import Trial
+
+MOST_STEPS = 5000
+_SHORT_EPOCH_STEPS = 4
+
+
+@dataclass(frozen=True)
+class LifeRun:
+    name: str  # under which the trial keeps it
+    purpose: str
+    devices: int
+    life: Life = field(default_factory=Life)
+    steps: int = MOST_STEPS
+    epoch_batches: int = 0  # after which each training epoch is ended; 0 for none
+    share: float = 1.0  # of the time that --reach allows
+    until: Callable[[Sequence[Trace]], bool] = lambda _: False  # it may end as soon as its ranks' logs show this
+    # "leave": what it writes is kept for the next run. "take": it starts on that, with --resume-with, and leaves it.
+    files: Literal["", "leave", "take"] = ""
+
+
+class NeedsLife(NeedsMore):
+    def __init__(self, runs: Sequence[LifeRun]) -> None:
+        super().__init__(runs)
+        self.runs = runs
+
+
+def side_by_side(trial: Trial, *runs: LifeRun) -> list[list[Trace]]:
+    """Return each run's ranks. Raises `NeedsLife` for those that have not been made."""
+    if missing := [run for run in runs if run.name not in trial.lives]:
+        raise NeedsLife(missing)
+    return [trial.lives[run.name] for run in runs]
+
+
+def ranks_of(trial: Trial, run: LifeRun) -> list[Trace]:
+    return side_by_side(trial, run)[0]
+
+
+def _obstacle(trial: Trial) -> str:
+    if trial.no_lives:
+        return trial.no_lives
+    if completion.obstacle(trial) or not trial.in_step:
+        return "the ranks do not get through their first steps"
+    return "the ranks' weights differ" if replicas.first_split(trial, "weights") else ""
+
+
+def of_a_sound_start(judge: Callable[[Trial], Iterator[Outcome]]) -> Callable[[Trial], Iterator[Outcome]]:
+    """Make a judge skip a trial that cannot have long runs, or whose first steps show that they would mean nothing."""
+
+    @wraps(judge)
+    def guarded(trial: Trial) -> Iterator[Outcome]:
+        return iter([skipped(reason)]) if (reason := _obstacle(trial)) else judge(trial)
+
+    return guarded
+
+
+def natural(trial: Trial) -> LifeRun:
+    """The ranks, left alone until they end or their time is up."""
+    return LifeRun("whole", "on to a save, an evaluation and the end", trial.devices)
+
+
+def _shortened(trial: Trial) -> LifeRun | None:
+    """Return the same with short epochs, if the first one did not end in time."""
+    ranks = ranks_of(trial, natural(trial))
+    per_step = short_runs.batches_per_step(ranks[0]) or short_runs.batches_per_step(trial.ranks[0])
+    if not per_step or ranks[0].ending.how != "stopped" or len(short_runs.training_passes(ranks[0])) != 1:
+        return None
+    lengths = [epoch.batches for trace in (*trial.ranks, trial.baseline) for epoch in trace.epochs[:1]]
+    purpose, batches = "with short epochs", _SHORT_EPOCH_STEPS * per_step
+    return LifeRun("short epochs", purpose, trial.devices, Life(lengths), epoch_batches=batches, share=0.5)
+
+
+def reaching(trial: Trial, shows: Callable[[Sequence[Trace]], object]) -> tuple[LifeRun, list[Trace]]:
+    """Return the natural run with its ranks, or one with short epochs if that is needed to show something."""
+    run = natural(trial)
+    if not shows(ranks_of(trial, run)):
+        run = _shortened(trial) or run
+    return run, ranks_of(trial, run)
