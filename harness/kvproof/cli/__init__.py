@@ -61,6 +61,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return _FOR_GIT_BISECT.get(status, status) if words[:1] == ["run"] and "--git-bisect" in words else status
 
 
+def _with_value_attached(words: Sequence[str], flag: str) -> Sequence[str]:
+    """Join a flag to its value, which argparse would refuse if that looks like a flag itself."""
+    own = words[: words.index("--")] if "--" in words else words
+    if flag not in own[:-1]:
+        return words
+    at = own.index(flag)
+    return _with_value_attached([*words[:at], f"{flag}={words[at + 1]}", *words[at + 2 :]], flag)
+
+
 def _call(words: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names from a config may not fit the locale
@@ -75,6 +84,7 @@ def _call(words: Sequence[str]) -> int:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
     try:
+        words = _with_value_attached(words, "--resume-with")
         dashes = words.index("--") if "--" in words else len(words)
         behind = words[dashes + 1 :]
         arguments, unknown = parser.parse_known_args(words if behind and words[0] != "script" else words[:dashes])

@@ -27,7 +27,8 @@ def checker(python, folder, *, imports="", **variables):
             text = text.replace(old, new)
         file.write_text(text)
         with mock.patch.dict(os.environ, variables):
-            record = run_checks(Request(script=str(file), python=str(python), **{"steps": 2, **options}), interpreter)
+            options = {"steps": 2, "reach_s": 0, **options}
+            record = run_checks(Request(script=str(file), python=str(python), **options), interpreter)
         print(*(line.plain for line in describe(record)), sep="\n")
         return record
 

@@ -60,7 +60,9 @@ def test_the_verdict_and_the_cause_are_right(name, spelling, shared, tmp_path):
     if OTHER_PYTHON and "needs" in case and subprocess.run([python, "-c", f"import torch; {case['needs']}"]).returncode:
         pytest.skip(f"{python} has no {case['needs']}")
     (tmp_path / "train.py").write_text(text if spelling == "written" else respelled(text))
-    options = {key: case[key] for key in ("cpu", "arguments") if key in case}
+    options = {key: case[key] for key in ("cpu", "arguments", "resume_with") if key in case}
+    if not (case.get("long_runs") or "KVPROOF_CORPUS" in os.environ):
+        options["reach_s"] = 0
     devices, steps = list(map(int, DEVICES.split(","))), max(int(STEPS), case.get("steps", 0))
     record = run_checks(
         Request(script=str(tmp_path / "train.py"), python=str(python), devices=devices, steps=steps, **options),
