@@ -28,16 +28,16 @@ def is_wrapper(module: Module) -> bool:
     return is_a(module, _WRAPPERS)
 
 
-def _is_ready(tensor: Tensor) -> bool:
+def is_ready(tensor: Tensor) -> bool:
     return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
 
 
-def _unwrapped(module: Module, prefix: str = "") -> list[tuple[str, Module]]:
+def unwrapped(module: Module, prefix: str = "") -> list[tuple[str, Module]]:
     """List a module and those below it, by paths from which the wrappers are left out."""
     found = [(prefix, module)]
     for name, child in module._modules.items():
         if child is not None:
-            found += _unwrapped(child, prefix if is_wrapper(module) else f"{prefix}{name}.")
+            found += unwrapped(child, prefix if is_wrapper(module) else f"{prefix}{name}.")
     return found
 
 
@@ -70,9 +70,9 @@ class Models:
         """FSDP computes with a gathered copy of a sharded weight, so those are all taken to be used."""
         return id(weight) in self._computed_with or hasattr(weight, "full_tensor")
 
-    def _outermost(self) -> list[Module]:
+    def outermost(self) -> list[Module]:
         modules = [module for module in self._modules.values() if not is_wrapper(module)]
-        inner = {id(below) for module in modules for _, below in _unwrapped(module)[1:]}
+        inner = {id(below) for module in modules for _, below in unwrapped(module)[1:]}
         return [module for module in modules if id(module) not in inner]
 
     def trained(self, optimizer: Optimizer | None = None) -> dict[str, Tensor]:
@@ -83,13 +83,13 @@ class Models:
             self._known = tuple(everything)
             self._assign_names(everything)
         chosen = optimizer.param_groups if optimizer else groups
-        return {self._names[id(tensor)]: tensor for group in chosen for tensor in group["params"] if _is_ready(tensor)}
+        return {self._names[id(tensor)]: tensor for group in chosen for tensor in group["params"] if is_ready(tensor)}
 
     def _assign_names(self, trained: dict[int, Tensor]) -> None:
-        tops = [top for top in self._outermost() if any(id(tensor) in trained for tensor in top.parameters())]
-        self._tops = _labelled(tops) if len(tops) > 1 else [("", top) for top in tops]
+        tops = [top for top in self.outermost() if any(id(tensor) in trained for tensor in top.parameters())]
+        self._tops = labelled_by_class(tops) if len(tops) > 1 else [("", top) for top in tops]
         for label, top in self._tops:
-            for path, module in _unwrapped(top, label):
+            for path, module in unwrapped(top, label):
                 for name, tensor in module._parameters.items():
                     if id(tensor) in trained and path + name not in self._names.values():
                         self._names.setdefault(id(tensor), path + name)
@@ -99,11 +99,11 @@ class Models:
     def _untrained(self, tops: list[tuple[str, Module]], *, statistics: bool) -> dict[str, Tensor]:
         found = {}
         for label, top in tops:
-            for path, module in _unwrapped(top, label):
+            for path, module in unwrapped(top, label):
                 keeps_statistics = isinstance(module, torch.nn.modules.batchnorm._NormBase) and module.training
                 buffers = {} if keeps_statistics and not statistics else module._buffers
                 for name, tensor in {**module._parameters, **buffers}.items():
-                    if tensor is not None and id(tensor) not in self._names and _is_ready(tensor):
+                    if tensor is not None and id(tensor) not in self._names and is_ready(tensor):
                         found[path + name] = tensor
         return found
 
@@ -113,13 +113,13 @@ class Models:
         return {**self._untrained(self._tops, statistics=True), **trained}
 
     def _called(self) -> list[Module]:
-        return [top for top in self._outermost() if any(id(module) in self.used for module in top.modules())]
+        return [top for top in self.outermost() if any(id(module) in self.used for module in top.modules())]
 
     def _untrained_with(self, others: list[Module]) -> dict[str, Tensor]:
         """Return what no optimizer updates, in the trained models and in these, but for running statistics."""
         self.trained()
         trained = {id(top) for _, top in self._tops}
-        tops = self._tops + _labelled([top for top in others if id(top) not in trained])
+        tops = self._tops + labelled_by_class([top for top in others if id(top) not in trained])
         found = self._untrained(tops, statistics=False)
         return {name: tensor for name, tensor in found.items() if name not in self._names.values()}
 
@@ -145,8 +145,8 @@ class Models:
 
     def elements(self) -> int:
         """Count the trainable numbers that this process holds, each sharded tensor as a whole."""
-        held = {id(tensor): tensor for top in self._outermost() for tensor in top.parameters()}
-        return sum(tensor.numel() for tensor in held.values() if tensor.requires_grad and _is_ready(tensor))
+        held = {id(tensor): tensor for top in self.outermost() for tensor in top.parameters()}
+        return sum(tensor.numel() for tensor in held.values() if tensor.requires_grad and is_ready(tensor))
 
     def snapshot(self) -> dict[str, Tensor]:
         return {name: whole(tensor).cpu() for name, tensor in self.state().items()}
@@ -199,12 +199,12 @@ def _perturbed(source: Tensor, tensor: Tensor) -> Tensor:
     return moved.view(source.shape)
 
 
-def _labelled(tops: list[Module]) -> list[tuple[str, Module]]:
+def labelled_by_class(tops: list[Module]) -> list[tuple[str, Module]]:
     """Label several models by class, as in "Generator:" or "Linear#2:"."""
     seen: collections.Counter[str] = collections.Counter()
     labelled = []
     for top in tops:
-        name = type(top).__name__
+        name = type(top).__name__.replace("FSDP", "")
         seen[name] += 1
         labelled.append((f"{name}#{seen[name]}:" if seen[name] > 1 else f"{name}:", top))
     return labelled
