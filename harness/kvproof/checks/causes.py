@@ -93,6 +93,15 @@ SCRIPT_FAILURES = {
         "batch-coupled-loss": "The loss couples the samples of a batch, so it depends on how the batch is split.",
         "compressed-gradient": "A communication hook compresses the gradient.",
     },
+    "equivalence.update": {
+        "update-factor": "An optimizer's step is a multiple of one device's, such as N or 1/N.",
+        "update-lost": "The ranks do not make, or do not keep, the update of some weights.",
+        "update-differs": "An optimizer's step differs from one device's, for the same gradient and settings.",
+        "compressed-update": "An optimizer compresses each rank's own gradient before it combines them.",
+        "loss-scale-leaks": "The update depends on the loss scale, as when gradients are clipped before unscaling.",
+        "skip-not-unanimous": "After an overflow on one rank, the ranks' loss scalers decide differently.",
+        "overflow-applied": "The optimizer steps with a gradient that has overflowed, in spite of a loss scaler.",
+    },
     "counts.schedule": {
         "schedule-pace": "The learning rate does not follow one device's schedule, by steps or by samples.",
     },

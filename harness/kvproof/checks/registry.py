@@ -82,6 +82,13 @@ _SCRIPT_CHECKS = (
         "A replay on one device gets the ranks' samples, joined into one batch, and their weights before each step. "
         "The gradients are compared before and after clipping.",
     ),
+    Entry(
+        "equivalence.update",
+        ("B1", "C2"),
+        "Each optimizer step moves the weights as it does on one device, whatever the loss scale.",
+        "A replay on one device steps with the ranks' weights, gradient and settings. A script with a loss scaler also "
+        "runs at a lower scale, and with an overflow on one rank.",
+    ),
     Entry("counts.schedule", ("D2",), "The learning rate follows one device's schedule, by steps or by samples."),
     Entry("data.coverage", ("H1",), "In each epoch the ranks together see every sample once, apart from padding."),
     Entry("data.order", ("H2",), "Shuffled data has a new order in each epoch."),

@@ -50,7 +50,7 @@ class Lockstep:
         running = [rank for rank in self._ranks if not rank.ended]
         deadlock = stuck and (not running or any(rank.beat.waiting for rank in running))
         for replay in self._replays:
-            if deadlock or (last is not None and len(replay.trace.steps) >= last):
+            if deadlock or (last is not None and len(replay.trace.steps) >= last + replay.trace.is_stepping):
                 replay.give_up("cut")
 
     def _free_tape(self) -> None:

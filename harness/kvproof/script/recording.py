@@ -6,6 +6,7 @@ from kvproof.guest.protocol import Message
 from kvproof.guest.protocol.epochs import Epoch
 from kvproof.guest.protocol.events import Update
 from kvproof.guest.protocol.script import Ending, Gap, Occurrence, Remains, Started
+from kvproof.guest.protocol.updates import Stepped
 from kvproof.script.step import M, gather
 from kvproof.script.step import Step as Step
 
@@ -29,6 +30,13 @@ class Trace(Struct, kw_only=True):
     @property
     def cards(self) -> set[str]:
         return {card for step in self.steps for card in step.cards}
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether the optimizer's last step has begun and not ended."""
+        return isinstance(
+            next((each for each in reversed(self.log) if isinstance(each, Update | Stepped)), None), Update
+        )
 
     def happened(self, what: str) -> list[Occurrence]:
         return [event for event in self.events if event.what == what]

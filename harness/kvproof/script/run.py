@@ -19,6 +19,7 @@ from kvproof.script.interpreter import Interpreter
 from kvproof.script.judges import completion, schedule
 from kvproof.script.judges.finding import NeedsPatience, NeedsRankReplays, Outcome
 from kvproof.script.judges.lives import NeedsLife
+from kvproof.script.judges.loss_scaling import NeedsScalerProbe
 from kvproof.script.judges.short_runs import NeedsShortRun
 from kvproof.script.progress import Progress
 from kvproof.script.request import Request
@@ -27,8 +28,8 @@ from kvproof.script.trial import Trial
 from kvproof.script.verdicts import COMPLETION, JUDGES, Subject, Verdicts, consult, stops_the_rest
 
 _BLIND_SPOT = (
-    "A mistake that the script makes equally on one device is outside the sight of this check. "
-    "So is one that an optimizer makes inside its step, equally on all ranks."
+    "A mistake in the model, the loss or the optimizer that the script makes equally on one device is outside the "
+    "sight of this check."
 )
 _ON_CARDS = (
     "Collectives went through the host, over gloo, and each ended before its call returned. "
@@ -51,6 +52,8 @@ def _judge(runner: ScriptRunner, trial: Trial) -> dict[str, list[Outcome]]:
                 trial.short_runs.append(runner.run_short(wanted.epoch_batches, wanted.steps))
             except NeedsLife as wanted:
                 trial.lives |= runner.run_lives(wanted.runs)
+            except NeedsScalerProbe as wanted:
+                trial.scaler_probe = runner.run_scaler_probe(trial.devices, wanted.rescale_after, wanted.overflow_at)
 
     extend_baseline(completion.baseline_steps_wanted(trial))
     if trial.baseline.steps and completion.crashed_after_cut(trial):
@@ -74,7 +77,7 @@ def _judge(runner: ScriptRunner, trial: Trial) -> dict[str, list[Outcome]]:
 
 def _changes(trial: Trial) -> Iterator[str]:
     others = (ranks[0] for ranks in (*(run.ranks for run in trial.short_runs), *trial.lives.values()))
-    traces = (*trial.ranks, trial.baseline, trial.joined_replay, *others)
+    traces = (*trial.ranks, trial.baseline, trial.joined_replay, *trial.scaler_probe[:1], *others)
     return (change.what for trace in traces for change in trace.of(Change))
 
 

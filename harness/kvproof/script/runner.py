@@ -22,6 +22,7 @@ from kvproof.script.request import Request
 from kvproof.script.trial import ShortRun, Trial
 
 _SHORT_RUN_SHARE = 1 / 40  # of the deadline
+_STEPS_AFTER_OVERFLOW = 8  # at most; the probe ends itself two iterations after it
 _TICK_S = 0.1  # the longest wait for a message, before the clocks are looked at
 _DEVICES = "{devices}"
 _JOINED, _PERTURBED = "joined-replay", "perturbed-replay"
@@ -73,6 +74,11 @@ class ScriptRunner:
         plan = replace(plan, batches_by_rank=epoch_batches, limit_s=self._request.deadline_s * _SHORT_RUN_SHARE)
         ranks = self._play("short epochs, to see how the script ends", [plan])[plan.name]
         return ShortRun(epoch_batches=epoch_batches, steps=steps, ranks=ranks)
+
+    def run_scaler_probe(self, devices: int, rescale_after: int, overflow_at: int) -> list[Trace]:
+        plan = replace(self._plan("ranks", "rank"), world=devices, steps=overflow_at + _STEPS_AFTER_OVERFLOW)
+        plan = replace(plan, listing_s=0, rescale_after=rescale_after, overflow_at=overflow_at)
+        return self._play("another loss scale, and an overflow on one rank", [plan])[plan.name]
 
     def run_trial(self, devices: int, baseline: Trace, *, rank_replays: bool = False, patient: bool = False) -> Trial:
         """Run the ranks, with the replays beside them."""
@@ -185,6 +191,8 @@ class ScriptRunner:
             made.append(f"on one device it counted {plan.shown_cards} cards, since it does not train with fewer")
         if plan.cards_for_libraries:
             made.append("its libraries were told that CUDA is available, since it crashes otherwise")
+        if plan.overflow_at:
+            made.append("in one short run its loss scale was lowered, and one rank's gradient was made to overflow")
         if plan.role == "replay":
             made.append("the replays were given the ranks' weights, samples and random draws")
             if plan.world > 1:

@@ -28,6 +28,7 @@ class Trial(Struct, kw_only=True):
     cut_baseline: Trace | None = None  # one device with its first epoch ended early; only made if the ranks crash there
     short_runs: list[ShortRun] = []  # only made when a judge asks
     reruns: dict[str, "Trial"] = {}  # by check: the script run again with more, where its judge asked for that
+    scaler_probe: list[Trace] = []  # the ranks with a lower loss scale, then an overflow; only made when a judge asks
     declared_epochs: int = 0  # --epochs
     patient: bool = False  # the samples were read at length; only done when a judge asks
     lives: dict[str, list[Trace]] = {}  # the ranks of each long run, by its name; only made when a judge asks

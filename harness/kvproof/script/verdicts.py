@@ -13,7 +13,7 @@ from kvproof.model.device_mode import mode_of
 from kvproof.model.finding import Finding, with_finding
 from kvproof.model.passing import Pass, conclude
 from kvproof.model.record import WORST_FIRST, Result, Verdict
-from kvproof.script.judges import completion, data, gradient, lifecycle, order, replicas, schedule
+from kvproof.script.judges import completion, data, gradient, lifecycle, order, replicas, schedule, update
 from kvproof.script.judges.finding import NeedsMore, Note, Outcome, skipped, some, unjudged
 from kvproof.script.trial import Trial
 
@@ -24,6 +24,7 @@ JUDGES: dict[str, Callable[[Trial], Iterator[Outcome]]] = {
     "replicas.start": replicas.judge_start,
     "replicas.drift": replicas.judge_drift,
     "equivalence.gradient": gradient.judge,
+    "equivalence.update": update.judge,
     "counts.schedule": schedule.judge,
     "data.coverage": data.judge_coverage,
     "data.order": order.judge,

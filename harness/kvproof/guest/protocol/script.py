@@ -95,6 +95,8 @@ class Plan(Message):
     detail: bool = False  # report what each backward pass adds: the rank replays do, and the ranks beside them
     batches_by_rank: list[int] = field(default_factory=list)  # after which each training epoch ends, in a short run
     limit_s: float = 0.0  # of the CPU from the first step on, after which the run is "stopped"; 0 for none
+    overflow_at: int = 0  # if not 0, the run probes a loss scaler: one rank's gradient overflows after so many steps
+    rescale_after: int = 0  # in that probe, the scale is lowered after so many of the scaler's iterations
     patient: bool = False  # the samples are read at length, since a quick look did not settle which rank has which
     life: Life = field(default_factory=Life)
     takes_files: bool = False  # it starts on what the last job of its name wrote

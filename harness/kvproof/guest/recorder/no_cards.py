@@ -77,6 +77,7 @@ def on_the_cpu(rank: Callable[[], int], world: int, *, and_libraries: bool) -> P
     _stand_in_for_streams()
     generator = torch.Generator
     replace_class(torch, "Generator", lambda device="cpu": generator(placement.moved(device)))
+    wrap(torch.amp, "GradScaler.__init__", _scaler_on_cpu, needed_by=())
     wrap(torch, "load", _load_to_cpu)
     wrap(torch.Tensor, "record_stream", constant(None))
     wrap(distributed, "is_nccl_available", lambda original: source_lines.called_by_user() or original())
@@ -93,6 +94,16 @@ def _answer(value: Any, *_: Any, **__: Any) -> Any:
 
 def _load_to_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(**{**by_name(original, args, kwargs), "map_location": "cpu"})
+
+
+def _scaler_on_cpu(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """A loss scaler for `cuda` would switch itself off, and hide every mistake in its use."""
+    call = by_name(original, args, kwargs)
+    if str(call.get("device", "cuda")).startswith("cuda"):
+        call["device"] = "cpu"
+        if call.get("enabled", True):
+            note_change("its loss scaler for `cuda` ran on the CPU")
+    original(**call)
 
 
 def _mesh_on_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

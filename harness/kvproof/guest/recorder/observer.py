@@ -60,6 +60,9 @@ class Observer:
         self.before_update: list[
             Callable[[torch.optim.Optimizer], None]
         ] = []  # each gets the optimizer, and may log events of its step
+        # Set while an optimizer makes its update. It gets each operator's kind, arguments and result.
+        self.inside_step: Callable[[str, object, object], None] | None = None
+        self.on_gradient_write: Callable[[], None] | None = None  # outside a backward pass
         self._begun = -1
 
     def become_rank(self, rank: int) -> None:

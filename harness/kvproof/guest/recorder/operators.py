@@ -58,15 +58,23 @@ class Operators(TorchDispatchMode):
         observer.operations += 1
         if kind == "collective":
             self.note_collective(str(operator).split(".")[1].strip("_"), args)
+        if kind == "collective" and observer.inside_step:  # before it overwrites what it sends
+            observer.inside_step(kind, args, None)
         result = operator(*args, **(kwargs or {}))
+        if observer.inside_step and kind != "collective":
+            observer.inside_step(kind, args, result)
         with torch._C.DisableTorchFunction():
             if torch._C._current_graph_task_id() >= 0:  # as under `torch.autograd.grad` too
                 self._note_gradient(args, result)
             elif self._tape.listening:
                 self._terms.outside_autograd(result)
                 self._note_use(args, result)
+                if observer.on_gradient_write and self._writes_a_gradient(operator, args):
+                    observer.on_gradient_write()
         if kind == "random" and observer.active and (self._tape.recording or self._tape.replaying):
             name = str(operator).split(".")[1]
+            if observer.inside_step:  # the tape is at the next step already, and the generators were aligned instead
+                return result
             key = self._tape.key("draw", name, source_lines.site(), torch.is_grad_enabled())
             with self._tape.paused():
                 if name == "native_dropout":
@@ -75,6 +83,10 @@ class Operators(TorchDispatchMode):
                 elif type(result) is Tensor and not result.is_meta:
                     self._follow(key, name, result)
         return result
+
+    def _writes_a_gradient(self, operator: Any, arguments: Any) -> bool:
+        in_place = str(operator).partition(".")[2].partition(".")[0].endswith("_") and not _kind(operator)
+        return in_place and any(map(self._observer.is_gradient, tensors_in(arguments[:1], depth=2)))
 
     def _note_gradient(self, arguments: Any, result: Any) -> None:
         observer = self._observer

@@ -19,12 +19,13 @@ from .hand_updates import HandUpdates
 from .loaders import Loaders
 from .observer import Observer, Window
 from .patching import wrap
+from .scalers import Scalers, scaler_owner
 from .tape import Reader
 from .tensors import dtype_name, gradient_sketches, number, state_sketch, unwatched, whole
+from .updates import Updates
 from .weights import is_narrow_weight
 
 _HARMLESS_SCALE = 2.0**32  # a smaller one overflows no sound gradient in float32 or bfloat16, whose range is 2**128
-_LARGE = 1 << 20  # elements
 
 
 def _sketches(tensors: dict[str, Tensor]) -> Sketches:
@@ -40,14 +41,15 @@ class Steps:
         self._observer, self._loaders, self._tape = observer, loaders, observer.tape
         self._depth = 0  # an optimizer may step another inside its own step
         self._stepped: list[int] = []
-        self._withheld: list[tuple[Tensor, Tensor | None]] = []  # weights and their gradients
+        self._updates = Updates(observer)
         self._narrow_weights = False
         self._hand_updates = HandUpdates(observer)
         BackwardPasses(observer, loaders, self._hand_updates)
         checkpoints.watch(observer)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
-        amp = torch.amp if hasattr(torch.amp, "GradScaler") else torch.cuda.amp
+        Scalers(observer)
+        amp = scaler_owner()
         wrap(amp, "GradScaler._maybe_opt_step", self._step_unless_overflowed, needed_by=("equivalence.gradient",))
 
     def _step_unless_overflowed(
@@ -86,6 +88,7 @@ class Steps:
             return None
 
         def closure_then_report() -> Any:
+            self._updates.pause()
             loss = closure()
             self._report(optimizer)
             return loss
@@ -94,23 +97,14 @@ class Steps:
             return args, {**kwargs, "closure": closure_then_report}
         return (args[0], closure_then_report, *args[2:]), kwargs
 
-    def _withhold_large_gradients(self, optimizer: Optimizer) -> None:
-        """A replay gets the ranks' weights next, so it needs no state for an update. torch's own optimizers skip it."""
-        if type(optimizer).step.__module__.startswith("torch.optim.") and not isinstance(optimizer, torch.optim.LBFGS):
-            self._withheld = [(each, each.grad) for each in _parameters(optimizer) if each.numel() >= _LARGE]
-            for weight, _ in self._withheld:
-                weight.grad = None
-
     def _after_step(self, *_: Any) -> None:
         self._depth -= 1
         if self._depth or not self._tape.listening:
             return
-        for weight, gradient in self._withheld:
-            weight.grad = gradient
-        self._withheld = []
+        self._updates.end()
         plan = self._observer.plan
         if self._tape.window >= plan.steps:
-            if plan.role != "rank" or not self._loaders.go_on_to_next_epoch():
+            if plan.role != "rank" or plan.overflow_at or not self._loaders.go_on_to_next_epoch():
                 self._loaders.list_epochs()
                 self._observer.channel.end(Ending("stopped"))
             self._tape.recording = False
@@ -141,7 +135,7 @@ class Steps:
             update.buffers, update.overflowed = window.buffers, tape.overflowed
             if isinstance(tape, Reader):
                 update.micro_expected = tape.micro_expected
-                self._withhold_large_gradients(optimizer)
+            self._updates.begin(optimizer, update.gradient)
             tape.next_window()
         observer.channel.send(update)
         observer.window = Window()

@@ -90,6 +90,12 @@ class Tape:
         """Return what each replayed rank recorded under this key, leaving out those that recorded nothing."""
         return []
 
+    def put_for_step(self, key: Key, value: object) -> None:
+        """Record what belongs to the step as a whole, however its micro-batches are dealt."""
+
+    def get_for_step(self, key: Key) -> list[Any]:
+        return []
+
     def align_randomness(self, place: str) -> None:
         """Put the global generators of a replay where those of its first rank stood."""
 
@@ -123,6 +129,11 @@ class Writer(Tape):
             content = pickled(value)
         if content is not None and self._has_room(len(content)):
             self._events[self.micro, key] = content
+
+    def put_for_step(self, key: Key, value: object) -> None:
+        content = pickled(value)
+        if content is not None:
+            self._events[-1, key] = content
 
     def put_batch(self, source: Key, parts: Parts | None) -> None:
         """Add a loader's batch, or None for the end of its epoch."""
@@ -249,6 +260,9 @@ class Reader(Tape):
         found = (windows[rank].events.get((micro, key)) for micro, rank in dealt if rank < len(windows))
         with self.paused():
             return [pickle.loads(content) for content in found if content is not None]
+
+    def get_for_step(self, key: Key) -> list[Any]:
+        return [pickle.loads(window.events[-1, key]) for window in self._load() if (-1, key) in window.events]
 
     def get_batches(self, source: Key) -> list[Parts] | None:
         """Return the next batches to join: none at the end of an epoch, and None where nothing was recorded."""

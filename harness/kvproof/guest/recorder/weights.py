@@ -158,7 +158,7 @@ class Models:
             tensor = state.get(name)
             if tensor is not None and given.shape == tensor.shape and tensor.layout == torch.strided:
                 with torch.no_grad():
-                    source, target = _own_part(_perturbed(given, tensor) if perturb else given, tensor), local(tensor)
+                    source, target = own_part(_perturbed(given, tensor) if perturb else given, tensor), local(tensor)
                     if not torch.equal(target.data.cpu(), source):  # an expanded buffer cannot be written
                         target.data.copy_(source)
 
@@ -171,7 +171,7 @@ def is_narrow_weight(tensor: Tensor) -> bool:
     return _is_weight(tensor) and tensor.dtype in (torch.float16, torch.bfloat16)
 
 
-def _own_part(source: Tensor, weight: Any) -> Tensor:
+def own_part(source: Tensor, weight: Any) -> Tensor:
     """Cut out of a whole tensor the shard that this process holds of it."""
     for axis, placement in enumerate(getattr(weight, "placements", ())):
         if placement.is_shard():

@@ -14,8 +14,8 @@ Vector = NDArray[np.float64]
 
 # Relative error allowed for the lowest precision in the backward pass. Wide types add long sums in another order,
 # which costs some hundred units of rounding. Narrow ones accumulate in float32, and round each result once.
-_FLOORS = {"bfloat16": 4 * 2.0**-7, "float16": 8 * 2.0**-10, "float32": 256 * 2.0**-23, "float64": 4096 * 2.0**-52}
-_SPREADS = 8  # the replay moved by one rounding error is one sample of the noise, so allow several
+FLOORS = {"bfloat16": 4 * 2.0**-7, "float16": 8 * 2.0**-10, "float32": 256 * 2.0**-23, "float64": 4096 * 2.0**-52}
+SPREADS = 8  # the replay moved by one rounding error is one sample of the noise, so allow several
 _WIDEST = 0.2  # a tolerance past this would hide real faults
 _SHARE = 0.05  # a near-zero gradient still has rounding error, so add this share of the total norm to its scale
 
@@ -26,7 +26,7 @@ def step_of(trace: Trace, index: int) -> Step | None:
 
 def lowest_precision(steps: Sequence[Step]) -> str:
     used = {name for step in steps for name in (*step.precision, *step.dtypes)}
-    return next((name for name in _FLOORS if name in used), "float32")
+    return next((name for name in FLOORS if name in used), "float32")
 
 
 def norm(vector: Vector) -> float:
@@ -46,7 +46,7 @@ class Comparison:
         if self.joined and (self.joined.optimizer != self.ranks[0].optimizer or not is_finite(self.joined.gradient)):
             self.joined = None
         self.precision = lowest_precision(self.ranks)
-        self.floor = _FLOORS[self.precision]
+        self.floor = FLOORS[self.precision]
         # The spread of 16-bit weights may excuse a difference, but is too coarse to show a match.
         self._narrow = any(step.narrow_weights for step in self.ranks)
         self._slices: dict[str, slice] = {}
@@ -99,7 +99,7 @@ class Comparison:
     @property
     def tolerance(self) -> float:
         """The relative error allowed in the gradient as a whole."""
-        return self.floor + _SPREADS * self.spread
+        return self.floor + SPREADS * self.spread
 
     @property
     def tolerance_of_a_match(self) -> float:
@@ -121,7 +121,7 @@ class Comparison:
     def misfits(self, actual: Vector, expected: Vector, *, noisy: bool = True) -> list[str]:
         """Name the parameters in which two gradients differ by more than rounding."""
         whole = norm(expected)
-        spreads = _SPREADS * noisy * (whole / norm(self.expected) if norm(self.expected) else 1.0)
+        spreads = SPREADS * noisy * (whole / norm(self.expected) if norm(self.expected) else 1.0)
         return [
             name
             for name, part in self._slices.items()

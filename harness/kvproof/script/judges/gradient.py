@@ -152,8 +152,14 @@ def _evidence(steps: list[Comparison], outcomes: list[Finding | Pass]) -> Iterat
     if steps[0].trial.mirrored:
         yield Note(
             "The script does not train on one device, so in each replay all its ranks were fed the same samples. "
-            "A constant by which it multiplies the loss is seen only if that is the device count, or one over it."
+            "A constant by which it multiplies the loss is seen only if that is the device count, or one over it, "
+            "and no other constant cancels it."
         )
+        if any(step.ranks[0].micro == len(step.ranks) for step in steps):
+            yield Note(
+                "A step has as many backward passes as there are devices, so a loss that is multiplied by the one "
+                "count and divided by the other looks like a plain mean. Check it with another --devices."
+            )
     if by_rank := sum(found is difference.RANK_BY_RANK for found in outcomes):
         summary = f"{by_rank} steps match the mean of the ranks' own gradients"
         yield Pass({"steps judged rank by rank": by_rank}, summary=summary)
@@ -202,7 +208,7 @@ def _gaps(trial: Trial, steps: list[Comparison], outcomes: list[Finding | Pass])
 
 def judge(trial: Trial) -> Iterator[Outcome]:
     """Raises `NeedsRankReplays` where the trial has too little to tell."""
-    weights, state = replicas.first_split(trial, "weights"), replicas.first_split(trial, "state")
+    weights, state = replicas.first_split(trial, "weights"), replicas.state_split(trial)
     equal = weights.index if weights else trial.together
     count = min(equal, trial.in_step)
     if not count:

@@ -8,6 +8,7 @@ import numpy as np
 
 from kvproof.guest.protocol.events import Sketches
 from kvproof.guest.protocol.schedules import Schedule
+from kvproof.guest.protocol.updates import Stepped
 from kvproof.model.passing import Pass
 from kvproof.script.judges.finding import Finding, Outcome, place, skipped, some, unjudged
 from kvproof.script.trial import Trial
@@ -57,6 +58,20 @@ def compared(tensors: list[Sketches]) -> list[str]:
 def first_split(trial: Trial, part: str) -> Split | None:
     splits = (split(index, [getattr(step, part) for step in trial.at(index)]) for index in range(trial.together))
     return next(filter(None, splits), None)
+
+
+def shares_out_state(trial: Trial) -> bool:
+    """Say whether each rank keeps optimizer state of its own, which its steps make into the same weights on all."""
+    state = first_split(trial, "state")
+    communicates = any(end.communicates for end in trial.ranks[0].of(Stepped))
+    if not (state and communicates) or first_split(trial, "weights"):
+        return False
+    optimizers = [step.optimizer for step in trial.ranks[0].steps[: state.index + 1]]
+    return optimizers.count(optimizers[-1]) <= 2  # the state is first seen before the second step
+
+
+def state_split(trial: Trial) -> Split | None:
+    return None if shares_out_state(trial) else first_split(trial, "state")
 
 
 def _step(trial: Trial, index: int) -> str:
@@ -135,7 +150,7 @@ def judge_drift(trial: Trial) -> Iterator[Outcome]:
         yield skipped("the ranks took fewer than two steps together")
         return
     found = list(_rates(trial))
-    weights, state = first_split(trial, "weights"), first_split(trial, "state")
+    weights, state = first_split(trial, "weights"), state_split(trial)
     if apart := _apart_at_start(trial):
         yield from (finding for _, finding in found)
         yield unjudged("drift", f"the replicas start apart in {apart.names[0]}")
@@ -168,6 +183,8 @@ def _agreement(trial: Trial) -> Iterator[Outcome]:
         counts["weights"] += len(names)
         counts["optimizer states"] += len(compared([step.state for step in steps]))
         counts["learning rates"] += sum(rate is not None for rate in steps[0].rates)
+    if shares_out_state(trial):
+        del counts["optimizer states"]
     yield Pass(counts, ("weights",), f"the ranks agree before each of {trial.in_step} steps")
 
 

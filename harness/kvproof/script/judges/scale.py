@@ -27,6 +27,8 @@ def judge_mirrored(step: Comparison) -> Finding | None:
     firsts = means.summands([replace(own, micro_batches=own.micro_batches[:1]) for own in step.ranks], times=reduction)
     if not parts or (step.is_about(reduction, 1) and firsts and all(part.has(1, step.floor) for part in firsts)):
         parts = firsts
+    if not parts:
+        return unjudged("gradients", "the script refuses one device, and its loss does not show what it is a mean over")
     others = [part for part in parts if not part.has(1, step.floor)]
     has_a_mean = len(others) < len(parts)
     if step.is_about(reduction, 1):
