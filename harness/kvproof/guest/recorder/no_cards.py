@@ -96,14 +96,14 @@ def _load_to_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     return original(**{**by_name(original, args, kwargs), "map_location": "cpu"})
 
 
-def _scaler_on_cpu(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _scaler_on_cpu(original: Callable[..., None], scaler: Any, *args: Any, **kwargs: Any) -> None:
     """A loss scaler for `cuda` would switch itself off, and hide every mistake in its use."""
-    call = by_name(original, args, kwargs)
+    call = by_name(functools.partial(original, scaler), args, kwargs)
     if str(call.get("device", "cuda")).startswith("cuda"):
         call["device"] = "cpu"
         if call.get("enabled", True):
             note_change("its loss scaler for `cuda` ran on the CPU")
-    original(**call)
+    original(scaler, **call)
 
 
 def _mesh_on_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -185,7 +185,7 @@ class Substitution:
         tape, call = self._tape, by_name(original, args, kwargs)
         work, tensor = original(*args, **kwargs), call["tensor"]
         sums = call.get("op", distributed.ReduceOp.SUM) == distributed.ReduceOp.SUM and work is None
-        counts = not (self._observer.in_backward or self._observer.is_gradient(tensor))
+        counts = not (self._observer.in_backward or self._observer.inside_step or self._observer.is_gradient(tensor))
         if sums and counts and self._observer.active and tensor.numel() <= _MOST_COUNTS and not tensor.requires_grad:
             key = tape.key("count", source_lines.site())
             with tape.paused(), unwatched():
