@@ -194,7 +194,7 @@ class ScriptRunner:
         if plan.overflow_at:
             made.append("in one short run its loss scale was lowered, and one rank's gradient was made to overflow")
         if plan.role == "replay":
-            made.append("the replays were given the ranks' weights, samples and random draws")
+            made.append("the replays were given the ranks' weights, samples, random draws and, to step, gradients")
             if plan.world > 1:
                 made.append("each replay was a whole job whose ranks were fed alike, since it does not train on one")
         return list(map(Change, made))

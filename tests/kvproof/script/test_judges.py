@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from kvproof.guest.protocol.events import LossTerm
 from kvproof.script.judges.finding import NeedsRankReplays
 from kvproof.script.recording import Trace
+from kvproof.script.step import MicroBatch
 
 from .recordings import STEPS, mean, mean_over, notes, result, trial_of, verdict
 
@@ -124,3 +126,26 @@ def test_one_tipped_relu_is_no_alarm():
 def test_the_tolerance_follows_the_lowest_precision(precision, due):
     trial = trial_of(2, lambda own: mean(own) * 1.004, mean, precision=[precision])
     assert verdict(GRADIENT, trial)[0] == due
+
+
+def mirrored(devices, passes, size):
+    """A script that refuses one device, with a mean reduction. Each pass's loss is `size` times a mean, if it shows."""
+    trial = trial_of(devices, mean, mean, joint={"micro": passes, "micro_expected": passes})
+    terms = {1: LossTerm(1, 8, size / 8, size, from_scalar=True)} if size else {}
+    for run in trial.ranks:
+        for index, step in enumerate(run.steps):
+            part = {name: (np.frombuffer(each) / passes).tobytes() for name, each in step.gradient.items()}
+            batches = [MicroBatch(loss=1.0, terms=terms, gradient=part)] * passes
+            run.steps[index] = replace(step, micro=passes, micro_batches=batches)
+    return replace(trial, mirrored=True, baseline=Trace())
+
+
+def test_a_mirrored_step_whose_loss_shows_no_size_is_not_judged():
+    assert verdict(GRADIENT, mirrored(2, 1, 1.0)) == ("pass", None)
+    assert verdict(GRADIENT, mirrored(2, 1, 0.0)) == NOT_JUDGED
+
+
+def test_a_factor_that_the_accumulation_cancels_is_said_to_be_unseen_and_is_found_at_another_count():
+    assert "Check it with another --devices" in notes(GRADIENT, mirrored(2, 2, 2 / 2))
+    assert "another --devices" not in notes(GRADIENT, mirrored(2, 1, 1.0))
+    assert verdict(GRADIENT, mirrored(3, 2, 3 / 2)) == ("warn", "gradient-factor")

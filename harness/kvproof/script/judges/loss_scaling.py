@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvproof.guest.protocol import Message
-from kvproof.guest.protocol.events import Collective, Sketches, Update
+from kvproof.guest.protocol.events import Clip, Collective, Sketches, Update
 from kvproof.guest.protocol.updates import Scaled, ScaleUpdated, Stepped, Unscaled
 from kvproof.model.passing import Pass
 from kvproof.script.judges.comparison import Vector, is_finite, norm
@@ -56,13 +56,13 @@ def _losses(steps: list[Step]) -> list[float]:
 
 def _leak(own: Step, probed: Step, index: int, scales: tuple[float, float]) -> Finding:
     first, second, error = _apart(own.gradient, probed.gradient)
-    unscaled = probed.of(Unscaled)
-    written = next((event.changed_at for event in unscaled if event.changed_at), "")
+    written = next((event.changed_at for event in probed.of(Unscaled) if event.changed_at), "")
+    first_seen = next((event for event in own.events if isinstance(event, Clip | Unscaled)), None)
     site = own.sites.get("step", "")
     if math.isclose(first / (second or math.inf), scales[0] / scales[1], rel_tol=0.1):
         message = "the optimizer gets a gradient that is still multiplied by the loss scale"
         pattern = "step through scaler.step(optimizer), which unscales the gradients that this optimizer holds"
-    elif own.clip_is_finite and (written == own.sites["clip"] or not unscaled):
+    elif own.clip_is_finite and isinstance(first_seen, Clip):
         message, site = "the gradient is clipped while it is still multiplied by the loss scale", own.sites["clip"]
         pattern = "call scaler.unscale_(optimizer) before clipping"
     else:
