@@ -112,6 +112,34 @@ SCRIPT_FAILURES = {
     "data.order": {
         "same-order": "A shuffled order repeats in the next epoch.",
     },
+    "data.held_out": {
+        "validation-leak": "One rank trains on samples that another evaluates on.",
+    },
+    "metrics.evaluation": {
+        "metric-of-a-share": "A metric comes from one rank's share of the samples, or leaves some out.",
+        "padding-counted": "A metric counts the samples that pad the ranks' shares.",
+        "metric-mean-of-means": "A metric is a mean of means over unequal numbers of samples.",
+        "metric-differs": "A metric differs from one device's in a way that no other cause explains.",
+    },
+    "checkpoint.whole": {
+        "partial-checkpoint": "A checkpoint holds only some ranks' shards of the weights or the optimizer's state.",
+        "shared-write": "Two ranks write one checkpoint file.",
+        "read-during-write": "A rank reads a file that another may still be writing.",
+    },
+    "resume.same": {
+        "resume-crash": "The script crashes or hangs on its own checkpoint.",
+        "weights-lost": "A restart does not have the weights that were saved.",
+        "optimizer-state-lost": "A restart lacks the optimizer's state, on some rank.",
+        "schedule-lost": "A restart has other learning rates than the uninterrupted run.",
+        "scaler-lost": "A restart's loss scaler starts anew.",
+        "state-lost": "A restart lacks buffers, frozen weights, or a copy such as an EMA's.",
+        "position-lost": "A restart repeats or skips samples, or takes another number of steps.",
+        "random-state-lost": "A restart makes other random draws than the uninterrupted run.",
+        "resume-differs": "A restart differs from the uninterrupted run in a way that no other cause explains.",
+    },
+    "resume.resized": {
+        "lost-on-resize": "A restart on one device silently lacks weights or optimizer state that N devices saved.",
+    },
 }
 
 _SCRIPT_UNJUDGED = {
@@ -127,6 +155,7 @@ _SCRIPT_UNJUDGED = {
     "drift-not-judged": "The ranks' weights could not be compared with each other.",
     "samples-not-judged": "An epoch's samples could not be listed or read.",
     "order-not-judged": "The order of an epoch could not be listed.",
+    "resume-not-judged": "With `--resume-with`, the script did not restart from what it had saved.",
     "groups-not-judged": "Some ranks joined no process group.",
     "nothing-compared": "The check saw none of the values that it is about.",
     "own-fault": "A bug in kvproof.",

@@ -92,6 +92,11 @@ _SCRIPT_CHECKS = (
     Entry("counts.schedule", ("D2",), "The learning rate follows one device's schedule, by steps or by samples."),
     Entry("data.coverage", ("H1",), "In each epoch the ranks together see every sample once, apart from padding."),
     Entry("data.order", ("H2",), "Shuffled data has a new order in each epoch."),
+    Entry("data.held_out", ("H1",), "No rank trains on the samples that another evaluates on."),
+    Entry("metrics.evaluation", ("H3",), "The same weights give the same metrics on N devices as on one."),
+    Entry("checkpoint.whole", ("G2",), "A checkpoint holds the whole model, and no two ranks use its file at once."),
+    Entry("resume.same", ("G1",), "A restart from the script's own files goes on as the uninterrupted run does."),
+    Entry("resume.resized", ("G1",), "A restart on one device gets the weights and optimizer state that N saved."),
 )
 SCRIPT_CHECKS = {entry.id: entry for entry in _SCRIPT_CHECKS}
 

@@ -3,6 +3,7 @@
 import os
 import shlex
 import tempfile
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -38,6 +39,7 @@ class ScriptRunner:
         # A script may train in its own process on one device, and start others only for several.
         self._launch_one = self._launch_several = "command" if request.command else "ranks"
         self._shown_cards, self._cards_for_libraries = 0, False
+        self._began = time.time() - 1  # a file system's clock is coarse
         self.runs = 0  # of the script; the ranks of one job count as one
 
     def find_baseline(self) -> Trace:
@@ -120,13 +122,22 @@ class ScriptRunner:
         plans, limits = [], []
         for number, run in enumerate(runs):
             plan = replace(self._plan(f"life{number}", "life"), world=run.devices, steps=run.steps, listing_s=0)
-            plan = replace(plan, life=run.life, takes_files=run.files == "take", leaves_files=bool(run.files))
+            life = replace(run.life, began=self._began, folder=self._folder_of_weights(run))
+            plan = replace(plan, life=life, takes_files=run.files == "take", leaves_files=bool(run.files))
             added = shlex.split(self._request.resume_with) if plan.takes_files else []
             batches = [run.epoch_batches] * run.devices
             plans.append(replace(plan, arguments=[*plan.arguments, *added], batches_by_rank=batches))
             limits.append(Reach(run, self._request.reach_s, self._request.steps))
         traces = self._play(runs[0].purpose, plans, limits)
         return {run.name: traces[plan.name] for run, plan in zip(runs, plans, strict=True)}
+
+    def _folder_of_weights(self, run: LifeRun) -> str:
+        keeps = run.life.weights == "keep"
+        folder = self._interpreter.scratch / f"weights of {run.name if keeps else run.life.folder}"
+        if keeps:
+            remove_tree(folder)
+            folder.mkdir()
+        return str(folder)
 
     def _replays(self, devices: int, baseline: Trace, *, of_each_rank: bool) -> list[Plan]:
         """A script that refuses one device gets a whole job for each replay, whose ranks are all fed alike."""

@@ -13,7 +13,20 @@ from kvproof.model.device_mode import mode_of
 from kvproof.model.finding import Finding, with_finding
 from kvproof.model.passing import Pass, conclude
 from kvproof.model.record import WORST_FIRST, Result, Verdict
-from kvproof.script.judges import completion, data, gradient, lifecycle, order, replicas, schedule, update
+from kvproof.script.judges import (
+    checkpoints,
+    completion,
+    data,
+    evaluation,
+    gradient,
+    held_out,
+    lifecycle,
+    order,
+    replicas,
+    resume,
+    schedule,
+    update,
+)
 from kvproof.script.judges.finding import NeedsMore, Note, Outcome, skipped, some, unjudged
 from kvproof.script.trial import Trial
 
@@ -28,6 +41,11 @@ JUDGES: dict[str, Callable[[Trial], Iterator[Outcome]]] = {
     "counts.schedule": schedule.judge,
     "data.coverage": data.judge_coverage,
     "data.order": order.judge,
+    "data.held_out": held_out.judge,
+    "metrics.evaluation": evaluation.judge,
+    "checkpoint.whole": checkpoints.judge,
+    "resume.same": resume.judge,
+    "resume.resized": resume.judge_resized,
 }
 
 

@@ -16,6 +16,7 @@ class LoaderBatch(Routine):
     loader: int = 0  # counted by their datasets, at that site
     epoch: int = 1  # counted by the passes over that dataset, at that site
     size: int = 0  # 1 where the dataset makes the batches itself
+    keys: list[int] = field(default_factory=list)  # in a long run: each sample's place in its dataset, or its digest
 
 
 @dataclass

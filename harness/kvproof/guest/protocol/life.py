@@ -5,8 +5,81 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from kvproof.guest.protocol import Message
+from kvproof.guest.protocol.events import Routine, Sketches
+
+MOST_EVALUATIONS = 4  # whose weights are kept, and whose figures are compared
 
 
 @dataclass(frozen=True)
 class Life(Message):
     lengths: list[int] = field(default_factory=list)  # a loader of such a length says that it has `epoch_batches`
+    began: float = 0.0  # the time of the check's start: no older file is one that the script wrote
+    snapshots: list[int] = field(default_factory=list)  # the numbers of steps after which `Held` is logged
+    # "keep": store the weights of each evaluation. "take": evaluate with those. "scramble": with them spoilt.
+    weights: str = ""
+    folder: str = ""  # in which they are stored. A judge gives the name of the run that kept them
+    unsettled: bool = False  # it trains from other weights than it would
+
+
+@dataclass
+class Chance(Routine):
+    """Digests of the global random generators, just before a step's update: torch's, a card's, Python's, numpy's."""
+
+    states: list[int]
+
+
+@dataclass
+class Held(Message):
+    """All the state of the training, as a step begins."""
+
+    weights: Sketches = field(default_factory=dict)  # that are trained
+    optimizer: Sketches = field(default_factory=dict)
+    used: Sketches = field(default_factory=dict)  # the other tensors of the models that training calls
+    copies: Sketches = field(default_factory=dict)  # all others, such as an EMA's
+    scalers: dict[str, float] = field(default_factory=dict)
+    schedulers: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class FileUse(Routine):
+    how: str  # "write", "append", "read" or "rename"
+    path: str  # a full one
+    site: str = ""
+    source: str = ""  # of a rename
+
+
+@dataclass
+class Figure(Message):
+    """A number that the script printed, logged, saved or handed to a scheduler."""
+
+    name: str  # its key, or the text around it with `#` for each number
+    value: float
+    site: str = ""
+    position: int = 0  # among the numbers of its text
+    unit: float = 0.0  # of its last digit, if it was text
+    is_whole: bool = False
+
+
+@dataclass
+class EvaluationBegins(Routine):
+    site: str
+
+
+@dataclass
+class Evaluation(Message):
+    """All the calls of models that came between two training steps and were no part of them."""
+
+    site: str = ""
+    samples: list[int] = field(default_factory=list)  # digests of what loaders served for it
+    keys: list[int] = field(default_factory=list)  # as in `LoaderBatch`
+    rows: list[int] = field(default_factory=list)  # digests of the inputs of the model that was called first
+    outputs: list[float] = field(default_factory=list)  # for each, the summed size of that model's output, or 0
+    batches: list[int] = field(default_factory=list)  # the rows of each of its calls
+    widths: list[int] = field(default_factory=list)  # the elements of a row
+    narrow: bool = False  # it computed in 16 bits
+    drew: bool = False  # from a global random generator
+    communicates: bool = False  # its rank has reduced, gathered or sent something since it began
+    cut: bool = False  # kvproof ended it early, or it had too many samples to list
+    buffers: int = 0  # a digest
+    lacking: list[str] = field(default_factory=list)  # the tensors for which it was to take the ranks', and found none
+    figures: list[Figure] = field(default_factory=list)

@@ -38,7 +38,7 @@ def _holds_shards(module: Module) -> bool:
     return any(split) and not is_a(module, {"FSDPModule"})
 
 
-def _is_model(module: Module) -> bool:
+def is_model(module: Module) -> bool:
     hands_on = is_wrapper(module) or is_a(module, {"LightningModule"})
     return not hands_on and next(module.parameters(), None) is not None
 
@@ -64,7 +64,7 @@ class Forward(TorchFunctionMode):
 
     def _call(self, original: Callable[..., Any], module: Module, *args: Any, **kwargs: Any) -> Any:
         observer = self._observer
-        if not self._tape.listening or observer.in_backward or not (observer.model_depth or _is_model(module)):
+        if not self._tape.listening or observer.in_backward or not (observer.model_depth or is_model(module)):
             return original(module, *args, **kwargs)
         if observer.model_depth:
             self._substitution.enter_layer(args[0] if args else None)

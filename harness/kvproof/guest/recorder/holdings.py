@@ -27,6 +27,11 @@ def registered(module: Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in named if tensor is not None and is_ready(tensor)}
 
 
+def below(module: Module) -> dict[str, Tensor]:
+    """Return the parameters and buffers of a module and of all that it holds."""
+    return {path + name: tensor for path, part in unwrapped(module) for name, tensor in registered(part).items()}
+
+
 def _modules(models: Models) -> list[tuple[str, Module]]:
     """The trained models are labelled first, so that a copy that is made earlier or later takes no label of theirs."""
     trained = set(map(id, models.trained().values()))

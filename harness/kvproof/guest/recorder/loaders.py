@@ -65,6 +65,7 @@ class Loaders:
         self._trained: list[LoaderPass] = []
         self._lengths: dict[int, int] = {}
         self._hurrying = False
+        self.on_batch: list[Callable[[LoaderPass, Parcel, LoaderBatch], None]] = []  # each may add to the event
         if observer.plan.limit_s:
             observer.before_update.append(self._start_clock)
         wrap(DataLoader, "__iter__", self._iterate)
@@ -192,7 +193,10 @@ class Loaders:
         if parcel is None:
             raise StopIteration
         if recorded is None:
-            self._observer.channel.send(LoaderBatch(*epoch.source, size=len(parcel.digests)))
+            event = LoaderBatch(*epoch.source, size=len(parcel.digests))
+            for listener in self.on_batch:
+                listener(epoch, parcel, event)
+            self._observer.channel.send(event)
         if not epoch.evaluates:
             self._tape.align_randomness(epoch.site)
         return parcel.batch

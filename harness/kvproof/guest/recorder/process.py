@@ -58,7 +58,7 @@ class _Recorder:
         seed(plan.seed * 1009 + (plan.replayed[0] if plan.replayed else number))
         self._observer = observer = Observer(plan)
         changes.report_to(observer.channel.tell)
-        self._loaders = loaders = Loaders(observer)
+        loaders = Loaders(observer)
         Steps(observer, loaders)
         Schedules(observer, loaders)
         self.membership = Membership(observer, self._on_joining)
@@ -78,9 +78,10 @@ class _Recorder:
         forward, operators = Forward(observer), Operators(observer)
         # These would slow a launcher or a helper down, so only a rank enters them.
         self._idle_modes: list[contextlib.AbstractContextManager[object]] = [forward, operators]
+        self._winding_up = [self._children.wait, loaders.list_epochs]
         if plan.role == "life":
             self._idle_modes = []
-            life.follow(observer, operators)
+            self._winding_up.append(life.follow(observer, operators, loaders).wind_up)
 
     def _rank(self) -> int:
         return self._number if self._observer.channel.in_child else self._observer.plan.rank
@@ -102,8 +103,8 @@ class _Recorder:
             self._observer.channel.end(Ending("unwatched"), status=1)
 
     def _wind_up(self) -> None:
-        self._children.wait()
-        self._loaders.list_epochs()
+        for task in self._winding_up:
+            task()
 
 
 _recorders: list[_Recorder] = []  # keeps that of a new interpreter alive

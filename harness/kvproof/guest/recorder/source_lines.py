@@ -30,6 +30,12 @@ def is_users(file: str) -> bool:
     return not installed or file.startswith(tuple(own_folders))
 
 
+@functools.lru_cache(maxsize=None)
+def is_plumbing(file: str) -> bool:
+    """Say whether code is kvproof's, or the standard library's."""
+    return file.startswith(("<", GUEST)) or (bool(_STANDARD.match(file)) and "-packages" not in file)
+
+
 def printable(text: str) -> str:
     """Escape the bytes of a file's name that are no UTF-8."""
     return text.encode(errors="backslashreplace").decode()

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from kvproof.guest.protocol.events import Sketches, Update
 from kvproof.guest.protocol.script import Ending, Occurrence
 
-from . import checkpoints, source_lines
+from . import source_lines
 from .backward import BackwardPasses
 from .hand_updates import HandUpdates
 from .loaders import Loaders
@@ -45,7 +45,6 @@ class Steps:
         self._narrow_weights = False
         self._hand_updates = HandUpdates(observer)
         BackwardPasses(observer, loaders, self._hand_updates)
-        checkpoints.watch(observer)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         Scalers(observer)

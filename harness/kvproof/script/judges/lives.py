@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import Literal
 
-from kvproof.guest.protocol.life import Life
+from kvproof.guest.protocol.events import Save, Update
+from kvproof.guest.protocol.life import FileUse, Life
 from kvproof.script.judges import completion, replicas, short_runs
-from kvproof.script.judges.finding import NeedsMore, Outcome, skipped
+from kvproof.script.judges.finding import Finding, NeedsMore, Outcome, skipped
 from kvproof.script.recording import Trace
+from kvproof.script.step import M, Step
 from kvproof.script.trial import Trial
 
 MOST_STEPS = 5000
@@ -64,9 +66,43 @@ def of_a_sound_start(judge: Callable[[Trial], Iterator[Outcome]]) -> Callable[[T
     return guarded
 
 
+def moments(trace: Trace, kind: type[M]) -> Iterator[tuple[int, M]]:
+    """Yield the events of a kind, each with the number of steps that had been taken before it."""
+    steps = 0
+    for event in trace.log:
+        if isinstance(event, kind):
+            yield steps, event
+        steps += isinstance(event, Update)
+
+
+def losses(step: Step) -> list[float]:
+    return [batch.loss for batch in step.micro_batches if batch.loss is not None]
+
+
+def saves(ranks: Sequence[Trace]) -> dict[int, list[Save]]:
+    """Return what the ranks saved to files once they had trained, by the number of steps before it."""
+    found: dict[int, list[Save]] = {}
+    for rank in ranks:
+        writes = {steps for steps, use in moments(rank, FileUse) if use.how == "write"}
+        for steps, save in moments(rank, Save):
+            if steps and steps in writes:
+                found.setdefault(steps, []).append(save)
+    return found if any(save.elements for each in found.values() for save in each) else {}
+
+
+def not_reached(ranks: Sequence[Trace], what: str, option: str) -> Finding:
+    """`what` is a verb, such as "save", and `option` is what the script would have to be asked for."""
+    steps, ending = len(ranks[0].steps), ranks[0].ending
+    if short_runs.finished(ranks):
+        return skipped(f"the script ran to its end, in {steps} steps, and did not {what}")
+    if all(rank.ending.how in ("stopped", "returned") for rank in ranks):
+        return skipped(f"the script did not {what} in {steps} steps. Raise --reach, or pass it {option}")
+    return skipped(f"the script broke off after {steps} steps, before it came to {what} ({ending.error or ending.how})")
+
+
 def natural(trial: Trial) -> LifeRun:
     """The ranks, left alone until they end or their time is up."""
-    return LifeRun("whole", "on to a save, an evaluation and the end", trial.devices)
+    return LifeRun("whole", "on to a save, an evaluation and the end", trial.devices, Life(weights="keep"))
 
 
 def _shortened(trial: Trial) -> LifeRun | None:
@@ -77,7 +113,8 @@ def _shortened(trial: Trial) -> LifeRun | None:
         return None
     lengths = [epoch.batches for trace in (*trial.ranks, trial.baseline) for epoch in trace.epochs[:1]]
     purpose, batches = "with short epochs", _SHORT_EPOCH_STEPS * per_step
-    return LifeRun("short epochs", purpose, trial.devices, Life(lengths), epoch_batches=batches, share=0.5)
+    life = Life(lengths, weights="keep")
+    return LifeRun("short epochs", purpose, trial.devices, life, epoch_batches=batches, share=0.5)
 
 
 def reaching(trial: Trial, shows: Callable[[Sequence[Trace]], object]) -> tuple[LifeRun, list[Trace]]:

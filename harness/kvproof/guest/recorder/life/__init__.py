@@ -3,9 +3,25 @@
 from __future__ import annotations
 
 from .. import collectives
+from ..loaders import Loaders
 from ..observer import Observer
 from ..operators import Operators
+from . import clock
+from .calls import Calls
+from .evaluations import Evaluations
+from .figures import Figures
+from .files import Files
+from .outbound import Outbound
+from .snapshots import Snapshots
 
 
-def follow(observer: Observer, operators: Operators) -> None:
+def follow(observer: Observer, operators: Operators, loaders: Loaders) -> Evaluations:
+    """Return what has to be wound up when the script ends."""
     collectives.watch(operators.note_collective)
+    outbound, figures = Outbound(observer.plan), Figures(observer)
+    Files(observer, figures, outbound.close)
+    calls = Calls(observer)
+    Snapshots(observer, calls)
+    if observer.plan.life.weights in ("take", "scramble"):
+        clock.count_calls(observer.plan.life.began)
+    return Evaluations(observer, calls, loaders, figures, outbound.close)

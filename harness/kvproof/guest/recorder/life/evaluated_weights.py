@@ -1,0 +1,117 @@
+"""Stores the weights with which the ranks evaluate, or has a later run evaluate with those."""
+
+from __future__ import annotations
+
+import collections
+import pickle
+from pathlib import Path
+from typing import Any, Dict
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from .. import holdings
+from ..changes import note_change
+from ..observer import Observer
+from ..tensors import digest, local, pickled, signs
+from ..weights import own_part
+
+Tensors = Dict[str, Tensor]
+
+
+def _fingerprint(tensors: Tensors) -> int:
+    """Tell cheaply whether the script has put other weights in, such as an EMA's or those of its best checkpoint."""
+    weights = [each for each in tensors.values() if isinstance(each, torch.nn.Parameter)]
+    return digest([local(each).flatten()[:64] for each in weights[:: len(weights) // 8 + 1] + weights[-1:]])
+
+
+def _sharded_along(tensor: Any) -> int | None:
+    return next((placement.dim for placement in getattr(tensor, "placements", ()) if placement.is_shard()), None)
+
+
+def _overwrite(tensor: Tensor, content: Tensor) -> None:
+    if not torch.equal(local(tensor).cpu(), content):  # an expanded buffer cannot be written
+        with torch.inference_mode(tensor.is_inference()):
+            local(tensor).data.copy_(content)
+
+
+def _spoilt(content: Tensor) -> Tensor:
+    return content * signs(content.numel()).view(content.shape).to(content.dtype)
+
+
+class EvaluatedWeights:
+    """Each rank stores its own shards, since the others need not be evaluating."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._life = observer, observer.plan.life
+        self._number = -1  # of the evaluation
+        self._groups: dict[int, tuple[str, int]] = {}  # by module: the name of its tensors' file, and their fingerprint
+        self._versions: collections.Counter[str] = collections.Counter()
+        self._replaced: dict[int, tuple[Tensor, Tensor, int]] = {}  # a tensor, what it held, a digest of what it got
+        self.lacking: list[str] = []
+
+    def begin(self) -> None:
+        self._number += 1
+        self._groups, self._versions, self.lacking = {}, collections.Counter(), []
+
+    def before_call(self, module: Module) -> bool:
+        """Return whether the call has other weights than those before it."""
+        trained = self._observer.models.state()
+        held = set(map(id, trained.values()))
+        outside = {name: each for name, each in holdings.below(module).items() if id(each) not in held}
+        kind = type(module).__name__.replace("FSDP", "")
+        return any([self._exchange(0, "trained", trained), self._exchange(id(module), kind, outside)])
+
+    def _exchange(self, key: int, kind: str, tensors: Tensors) -> bool:
+        if not tensors or (key in self._groups and self._groups[key][1] == _fingerprint(tensors)):
+            return False
+        self._versions[kind] += 1
+        name = f"{self._number}.{kind}.{self._versions[kind]}"
+        if self._life.weights == "keep":
+            self._store(name, tensors)
+        elif self._life.weights:
+            self._take(name, tensors)
+        self._groups[key] = name, _fingerprint(tensors)
+        return True
+
+    def _store(self, name: str, tensors: Tensors) -> None:
+        rank = self._observer.plan.rank
+        with Path(self._life.folder, f"{name}.{rank}").open("wb") as file:
+            for key, tensor in tensors.items():
+                if rank == 0 or _sharded_along(tensor) is not None:
+                    file.write(pickled((key, local(tensor).cpu(), _sharded_along(tensor))) or b"")
+
+    def _stored(self, name: str) -> Tensors:
+        found: Tensors = {}
+        for path in sorted(Path(self._life.folder).glob(f"{name}.*"), key=lambda each: int(each.suffix[1:])):
+            with path.open("rb") as file:
+                while file.peek(1):
+                    key, part, axis = pickle.load(file)
+                    found[key] = part if key not in found else torch.cat([found[key], part], axis)
+        return found
+
+    def _take(self, name: str, tensors: Tensors) -> None:
+        note_change("evaluations were repeated with the ranks' weights, and with those spoilt, to find the metrics")
+        stored = self._stored(name)
+        for key, tensor in tensors.items():
+            given = stored.pop(key, None)
+            if given is None or given.shape != tensor.shape or tensor.layout != torch.strided:
+                self.lacking.append(key)
+                continue
+            spoils = self._life.weights == "scramble" and isinstance(tensor, torch.nn.Parameter)
+            own = self._replaced[id(tensor)][1] if id(tensor) in self._replaced else local(tensor).to("cpu", copy=True)
+            _overwrite(tensor, own_part(_spoilt(given) if spoils else given, tensor).to(tensor.dtype))
+            self._replaced[id(tensor)] = tensor, own, digest(local(tensor))
+
+    def end(self) -> None:
+        """Put the run's own weights back, unless the script has put in others."""
+        for tensor, own, given in self._replaced.values():
+            if digest(local(tensor)) == given or not isinstance(tensor, torch.nn.Parameter):
+                _overwrite(tensor, own)
+        self._replaced = {}
+
+    def unsettle(self) -> None:
+        for weight in self._observer.models.trained().values():
+            content = local(weight).cpu()
+            _overwrite(weight, content + 0.25 * _spoilt(content))

@@ -1,0 +1,151 @@
+"""Logs each evaluation: its samples, what the model made of them, and the numbers that the script then gave out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.utils.data import Subset
+
+from kvproof.guest.protocol.epochs import LoaderBatch
+from kvproof.guest.protocol.life import MOST_EVALUATIONS, Evaluation, EvaluationBegins
+
+from .. import collectives, source_lines
+from ..epoch_listing import length_of
+from ..loader_pass import LoaderPass, Parcel
+from ..loaders import Loaders
+from ..observer import Observer
+from ..substitution import is_data
+from ..tensors import digest, local, row_digests, tensors_in
+from .calls import Calls
+from .evaluated_weights import EvaluatedWeights
+from .figures import Figures
+from .snapshots import generator_states
+
+_MOST_SAMPLES = 1 << 17
+
+
+def _keys(epoch: LoaderPass, parcel: Parcel) -> list[int]:
+    if epoch.streams or len(epoch.indices) < epoch.batches:
+        return parcel.digests
+    dataset, given = epoch.loader.dataset, epoch.indices[epoch.batches - 1]
+    given = given.tolist() if hasattr(given, "tolist") else given
+    keys = list(given) if isinstance(given, (list, range)) else [given]
+    while isinstance(dataset, Subset) and all(isinstance(key, int) for key in keys):
+        keys, dataset = [int(dataset.indices[key]) for key in keys], dataset.dataset
+    length = length_of(dataset)
+    return [hash((length, key)) >> 8 if isinstance(key, int) else digest(key) for key in keys]
+
+
+class Evaluations:
+    def __init__(
+        self, observer: Observer, calls: Calls, loaders: Loaders, figures: Figures, at_start: Callable[[], None]
+    ) -> None:
+        self._observer, self._figures, self._at_start = observer, figures, at_start
+        self._weights = EvaluatedWeights(observer)
+        self._unsettle = observer.plan.life.unsettled
+        self._count = 0
+        self._current: Evaluation | None = None
+        self._first: type | None = None  # the kind of model that the current one called first
+        self._passes: list[LoaderPass] = []  # that have served it
+        self._waiting: list[tuple[LoaderPass, list[int], list[int]]] = []  # batches that no call has followed yet
+        self._places: set[object] = set()  # from which it has called a model, since its data or weights changed
+        self._generators: list[int] = []
+        calls.around_evaluation = self._call
+        calls.before_training.append(self._before_training)
+        loaders.on_batch.append(self._note_batch)
+        collectives.watch(self._note_collective)
+
+    def _note_collective(self, name: str, _: object) -> None:
+        if self._current and name not in ("barrier", "broadcast") and not self._observer.model_depth:
+            self._current.communicates = True
+
+    def _note_batch(self, epoch: LoaderPass, parcel: Parcel, event: LoaderBatch) -> None:
+        keys = _keys(epoch, parcel)
+        if not epoch.evaluates:
+            event.keys = keys
+        if not epoch.trains:
+            self._waiting = [*self._waiting[-16:], (epoch, parcel.digests, keys)]
+
+    def _before_training(self) -> None:
+        self._waiting = []
+        self.wind_up()
+        if self._unsettle:
+            self._unsettle = False
+            with self._observer.tape.paused():
+                self._weights.unsettle()
+
+    def wind_up(self) -> None:
+        if self._current is None:
+            return
+        event, self._current = self._current, None
+        event.figures, event.lacking = self._figures.end(), self._weights.lacking
+        event.cut |= any(epoch.cut for epoch in self._passes)
+        with self._observer.tape.paused():
+            self._weights.end()
+        self._observer.channel.send(event)
+
+    def _begin(self, module: Module) -> Evaluation:
+        self._at_start()
+        self._count += 1
+        self._first, self._passes, self._places = type(module), [], set()
+        self._figures.begin(self._has_batches_left)
+        self._weights.begin()
+        event = Evaluation(source_lines.site(), buffers=digest([local(each) for each in module.buffers()]))
+        self._observer.channel.send(EvaluationBegins(event.site))
+        return event
+
+    def _has_batches_left(self) -> bool:
+        return any(epoch.held() is not None and not (epoch.ended or epoch.cut) for epoch in self._passes[-1:])
+
+    def _call(self, call: Callable[[], Any], module: Module, arguments: Any) -> Any:
+        if self._current is None and self._count == MOST_EVALUATIONS:
+            return call()
+        event = self._current = self._current or self._begin(module)
+        with self._observer.tape.paused():
+            is_new = self._take_batches(event) | self._weights.before_call(module)
+            first = next((each for each in tensors_in(arguments) if is_data(each)), None)
+            rows = row_digests(first) if first is not None and type(module) is self._first else []
+        place = tuple((id(frame.f_code), frame.f_lineno) for frame in source_lines.frames())
+        self._places = set() if is_new else self._places
+        self._figures.before_call(continues=place in self._places)
+        before = generator_states()
+        event.drew |= bool(self._places) and before != self._generators
+        self._places.add(place)
+        output = call()
+        self._generators = generator_states()
+        event.drew |= before != self._generators
+        if first is not None and rows:
+            with self._observer.tape.paused():
+                _note_rows(event, rows, first.numel() // len(rows), output)
+        return output
+
+    def _take_batches(self, event: Evaluation) -> bool:
+        """Return whether another pass over a loader has begun."""
+        known = len(self._passes)
+        for epoch, digests, keys in self._waiting:
+            if epoch not in self._passes:
+                self._passes.append(epoch)
+            event.cut |= len(event.samples) > _MOST_SAMPLES
+            if not event.cut:
+                event.samples += digests
+                event.keys += keys
+        self._waiting = []
+        return len(self._passes) > known
+
+
+def _note_rows(event: Evaluation, rows: list[int], width: int, output: Any) -> None:
+    event.cut |= len(event.rows) > _MOST_SAMPLES
+    if event.cut:
+        return
+    floats = [local(each) for each in tensors_in(output) if each.is_floating_point() and each.layout == torch.strided]
+    by_row = next((each for each in floats if each.dim() and len(each) == len(rows)), torch.zeros(len(rows)))
+    sizes = by_row.reshape(len(rows), -1).abs().sum(1, dtype=torch.float64)
+    event.rows += rows
+    event.outputs += sizes.nan_to_num(0.0, 0.0).tolist()
+    event.batches.append(len(rows))
+    event.widths = sorted({*event.widths, width})
+    autocasts = torch.is_autocast_enabled() or torch.is_autocast_enabled("cpu")
+    event.narrow |= autocasts or any(each.element_size() < 4 for each in floats)

@@ -1,0 +1,91 @@
+"""Logs what a checkpoint has to bring back: all the state at chosen steps, and the random generators at each."""
+
+from __future__ import annotations
+
+import random
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvproof.guest.protocol.life import Chance, Held
+
+from .. import holdings
+from ..observer import Observer
+from ..patching import wrap
+from ..tensors import local, number, numpy, raw, state_sketch
+from .calls import Calls
+
+_SCALER_KEYS = {"scale": "scale", "_growth_tracker": "count of steps towards a larger scale"}
+_SCHEDULER_KEYS = {"last_epoch": "count of steps", "best": "best metric", "num_bad_epochs": "count of bad epochs"}
+
+
+def generator_states() -> list[int]:
+    on_card = raw(torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else b""
+    _, words, position, *_ = numpy.random.get_state() if numpy else (None, None, 0)
+    of_numpy = zlib.crc32(words.tobytes(), position) if numpy else 0  # type: ignore[union-attr]
+    return [zlib.crc32(raw(torch.get_rng_state())), zlib.crc32(on_card), hash(random.getstate()[1]) >> 32, of_numpy]
+
+
+def _numbers(states: list[tuple[str, dict[str, Any]]], keys: dict[str, str]) -> dict[str, float]:
+    labels = [label for label, _ in states]
+    return {
+        f"{label}{f' #{labels[:at].count(label) + 1}' * (label in labels[:at])}'s {meaning}": number(state[key]) or 0.0
+        for at, (label, state) in enumerate(states)
+        for key, meaning in keys.items()
+        if key in state
+    }
+
+
+class Snapshots:
+    def __init__(self, observer: Observer, calls: Calls) -> None:
+        self._observer, self._calls = observer, calls
+        self._due = set(observer.plan.life.snapshots)
+        self._scalers: list[Any] = []
+        self._schedulers: list[Any] = []
+        wrap(torch.amp, "GradScaler.__init__", partial(self._note, self._scalers), needed_by=())
+        for name in ("LRScheduler", "ReduceLROnPlateau"):
+            wrap(torch.optim.lr_scheduler, f"{name}.__init__", partial(self._note, self._schedulers), needed_by=())
+        calls.before_training.append(self._log_state)
+        observer.before_update.append(lambda _: observer.channel.send(Chance(generator_states())))
+
+    def _note(self, known: list[Any], original: Callable[..., None], made: Any, *args: Any, **kwargs: Any) -> None:
+        original(made, *args, **kwargs)
+        known.append(made)
+
+    def _log_state(self) -> None:
+        """Every rank is here at once, so a sharded tensor can be gathered."""
+        observer = self._observer
+        if observer.tape.window not in self._due:
+            return
+        self._due.remove(observer.tape.window)
+        with observer.tape.paused():
+            weights = observer.models.trained()
+            names = {id(weight): name for name, weight in weights.items()}
+            state = {
+                f"{key} of {names[id(weight)]}": value if isinstance(value, Tensor) else torch.tensor(value)
+                for optimizer in observer.models.optimizers
+                for weight, entries in optimizer.state.items()
+                if id(weight) in names and isinstance(entries, dict)
+                for key, value in entries.items()
+                if isinstance(value, (Tensor, int, float))
+            }
+            called = (holdings.below(module).values() for module in self._calls.in_training.values())
+            used = {id(tensor) for tensors in called for tensor in tensors}
+            others = {name: each for name, each in holdings.held(observer.models).items() if id(each) not in names}
+            held = Held(
+                weights=_sketches(weights),
+                optimizer=_sketches(state),
+                used=_sketches({name: local(each) for name, each in others.items() if id(each) in used}),
+                copies=_sketches({name: local(each) for name, each in others.items() if id(each) not in used}),
+                scalers=_numbers([("the loss scaler", each.state_dict()) for each in self._scalers], _SCALER_KEYS),
+                schedulers=_numbers([(type(each).__name__, vars(each)) for each in self._schedulers], _SCHEDULER_KEYS),
+            )
+        observer.channel.send(held)
+
+
+def _sketches(tensors: dict[str, Tensor]) -> dict[str, bytes]:
+    return {name: state_sketch(tensor) for name, tensor in tensors.items()}

@@ -1,0 +1,126 @@
+"""What is saved holds the whole model, and no two ranks use one file at the same time."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from kvproof.guest.protocol.events import Collective, Save, Update
+from kvproof.guest.protocol.life import FileUse
+from kvproof.model.passing import Pass
+from kvproof.script.judges import evaluation, lives
+from kvproof.script.judges.finding import Finding, Note, Outcome, place, some
+from kvproof.script.recording import Trace
+from kvproof.script.trial import Trial
+
+_MOST_USES = 64  # of one file, that are compared with each other
+
+
+@dataclass(frozen=True)
+class _Use:
+    rank: int
+    steps: int  # that had been taken
+    collectives: int  # since the last of them: two uses with as many have nothing to put them in order
+    event: FileUse
+    is_checkpoint: bool
+
+    @property
+    def where(self) -> str:
+        moment = f"after step {self.steps}" if self.steps else "before the first step"
+        return place(moment, os.path.basename(self.event.path), self.event.site)
+
+
+def _uses(number: int, rank: Trace) -> Iterator[_Use]:
+    steps = collectives = 0
+    saving: Save | None = None
+    previous: object = None
+    for event, following in zip(rank.log, [*rank.log[1:], None], strict=True):
+        match event:
+            case Update():
+                steps, collectives, saving = steps + 1, 0, None
+            case Collective():
+                collectives += 1
+            case Save():
+                saving = event
+            case FileUse() if event != previous:
+                # A save that names no file is handed one that has just been opened, or fills a buffer for one.
+                by_save = [each for each in (saving, following) if isinstance(each, Save) and each.elements]
+                named = any(save.path == event.path or (not save.path and save.site) for save in by_save)
+                yield _Use(number, steps, collectives, event, named)
+        previous = event
+
+
+def _clash(one: _Use, other: _Use) -> Finding | None:
+    reader, writer = sorted((one, other), key=lambda use: use.event.how != "read")
+    if one.rank == other.rank or (one.steps, one.collectives) != (other.steps, other.collectives):
+        return None
+    if reader.event.how == "read" and writer.event.how in ("write", "rename") and writer.steps:
+        return Finding(
+            "fail" if writer.event.how == "write" else "warn",  # a reader may be polling for the new name
+            "read-during-write",
+            f"rank {reader.rank} reads a file that rank {writer.rank} may still be writing",
+            reader.where,
+            f"no collective between the write at {writer.event.site} and the read",
+            "a barrier after the write",
+            "without one, the reader gets the last version, a part of this one, or no file",
+        )
+    if {one.event.how, other.event.how} == {"write"} and (one.is_checkpoint or other.is_checkpoint):
+        return Finding(
+            "fail",
+            "shared-write",
+            f"ranks {one.rank} and {other.rank} write one checkpoint file at the same time, which can leave it corrupt",
+            one.where,
+            "a write by each, with no collective between them",
+            "one writer",
+            "save on rank 0 only, or give each rank a file of its own",
+        )
+    return None
+
+
+def _files(ranks: Sequence[Trace]) -> Iterator[Outcome]:
+    by_moment: dict[tuple[str, int], list[_Use]] = {}
+    for use in (use for number, rank in enumerate(ranks) for use in _uses(number, rank)):
+        by_moment.setdefault((use.event.path, use.steps), []).append(use)
+    shared: dict[str, None] = {}
+    for (path, _), uses in by_moment.items():
+        clashes = [found for pair in combinations(uses[:_MOST_USES], 2) if (found := _clash(*pair))]
+        yield from clashes
+        if not clashes and len({use.rank for use in uses if use.event.how == "write"}) > 1:
+            shared[os.path.basename(path)] = None
+    if shared:
+        yield Note(f"Several ranks write {some(shared)}, so only the last one's version is kept.")
+    written = {path for (path, steps), uses in by_moment.items() if any(use.event.how != "read" for use in uses)}
+    yield Pass({"files": len(written)}, summary="no two ranks use a checkpoint's file at once")
+
+
+def _contents(on_ranks: dict[int, list[Save]], on_one: dict[int, list[Save]]) -> Outcome:
+    """Compare the first saves that both runs make at the same lines."""
+    for steps, together in on_ranks.items():
+        sites = {save.site for save in together}
+        alike = ([save for save in each if save.site in sites] for each in on_one.values())
+        if due := next((sum(save.like_weights for save in each) for each in alike if each), 0):
+            if (saved := sum(save.elements for save in together)) >= due:
+                return Pass({"saves": len(together)}, summary="the ranks save as many numbers as one device")
+            return Finding(
+                "fail",
+                "partial-checkpoint",
+                "the checkpoint holds only a part of the weights or of the optimizer's state",
+                place(f"after step {steps}", max(together, key=lambda save: save.elements).site),
+                f"{saved} numbers, from all the ranks that save",
+                f"{due} or more, as one device saves there",
+                "gather the shards on every rank before rank 0 saves, or have each rank save its own",
+            )
+    return Note("One device did not come to the same save, so a checkpoint with only one rank's shard would pass.")
+
+
+@lives.of_a_sound_start
+def judge(trial: Trial) -> Iterator[Outcome]:
+    run, ranks = lives.reaching(trial, lives.saves)
+    outcomes = list(_files(ranks))
+    if not (saves := lives.saves(ranks)):
+        yield from (each for each in outcomes if isinstance(each, Finding))
+        yield lives.not_reached(ranks, "save a checkpoint", "a shorter interval between saves")
+        return
+    yield from outcomes
+    one = lives.ranks_of(trial, evaluation.on_one_device(run, ranks)) if trial.baseline.steps else []
+    yield _contents(saves, lives.saves(one))

@@ -1,0 +1,111 @@
+"""Chooses where a run is interrupted, and asks for the restarts on the files that it leaves."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kvproof.guest.protocol.epochs import LoaderUse
+from kvproof.guest.protocol.events import Load, Save
+from kvproof.guest.protocol.life import FileUse, Held, Life
+from kvproof.script.judges import lives, replicas, short_runs
+from kvproof.script.judges.lives import LifeRun
+from kvproof.script.recording import Trace
+from kvproof.script.trial import Trial
+
+STEPS_AFTER = 3  # a save, at which all the state is compared
+_CANDIDATES = 4  # the last saves, any of which a restart may take
+
+
+def resumable(ranks: Sequence[Trace]) -> list[int]:
+    """List the numbers of steps after which the script saved, and then went on training."""
+    return sorted(steps for steps in lives.saves(ranks) if steps < min(len(rank.steps) for rank in ranks))
+
+
+def written(ranks: Sequence[Trace]) -> dict[str, list[int]]:
+    """Return each file that was written along with a checkpoint, with the numbers of steps before each writing."""
+    saves = lives.saves(ranks)
+    found: dict[str, list[int]] = {}
+    for steps, use in (moment for rank in ranks for moment in lives.moments(rank, FileUse)):
+        if steps in saves and use.how in ("write", "rename"):
+            found.setdefault(use.path, []).append(steps)
+    return found
+
+
+def _is_named(path: str, words: Sequence[str]) -> bool:
+    names = (os.path.normpath(os.path.expanduser(word.rpartition("=")[2])).lstrip("./") for word in words)
+    return any(name and f"/{name}/" in f"{path}/" for name in names)
+
+
+def starts_an_epoch(rank: Trace, steps: int) -> bool:
+    return any(use.training for use in rank.steps[steps].of(LoaderUse))
+
+
+def _choose(ranks: Sequence[Trace], words: Sequence[str]) -> int:
+    """A save in the middle of the run, and of an epoch, has the most to lose."""
+    choices, files = resumable(ranks), written(ranks)
+    if named := {steps for path, each in files.items() if _is_named(path, words) for steps in each}:
+        choices = [steps for steps in choices if steps in named] or choices
+    choices = [steps for steps in choices if not starts_an_epoch(ranks[0], steps)] or choices
+    return min(choices, key=lambda steps: abs(steps - len(ranks[0].steps) / 2))
+
+
+def held(rank: Trace) -> dict[int, Held]:
+    return dict(lives.moments(rank, Held))
+
+
+def _same_weights(one: Held, other: Held) -> bool:
+    return one.weights.keys() == other.weights.keys() and not replicas.split(0, [one.weights, other.weights])
+
+
+@dataclass(frozen=True)
+class Interruption:
+    run: LifeRun  # the long run
+    whole: list[Trace]  # its ranks
+    ranks: list[Trace]  # of the same run again, ended soon after a save
+    last_save: int
+
+    def files_read(self, restart: Sequence[Trace]) -> dict[str, int]:
+        """Return the checkpoint's files that a restart read before it trained, each with the step of its writing."""
+        files = written(self.ranks)
+        loads = any(not steps for rank in restart for steps, _ in lives.moments(rank, Load))
+        uses = (use for rank in restart for steps, use in lives.moments(rank, FileUse) if loads and not steps)
+        return {use.path: max(files[use.path]) for use in uses if use.how == "read" and use.path in files}
+
+    def anchor(self, restart: Sequence[Trace]) -> int:
+        """Return the number of steps of the checkpoint that a restart has taken, or 0 if it took none."""
+        first, saves = held(restart[0]).get(0), lives.saves(self.ranks)
+        saved = {steps: state for steps, state in held(self.ranks[0]).items() if steps in saves}
+        read = self.files_read(restart).values()
+        alike = [steps for steps, state in saved.items() if first and _same_weights(state, first)]
+        return max(alike or read, default=0)
+
+    def restart(self, trial: Trial, devices: int) -> list[Trace]:
+        """On another device count, only the first step is taken, so that the files stay as they are."""
+        left = len(self.whole[0].steps) - self.last_save
+
+        def until(ranks: Sequence[Trace]) -> bool:
+            taken = min(len(rank.steps) for rank in ranks)
+            enough = taken >= left and not short_runs.finished(self.whole)
+            return enough or (taken > 0 and not self.anchor(ranks))
+
+        life = Life(self.run.life.lengths, snapshots=list(range(STEPS_AFTER)))
+        run = replace(self.run, name=f"restart on {devices}", purpose=f"restarting on {devices}", devices=devices)
+        steps = len(self.whole[0].steps) + 1 if devices == self.run.devices else 1
+        return lives.ranks_of(trial, replace(run, life=life, steps=steps, until=until, files="take", share=0.5))
+
+
+def interrupt(trial: Trial, run: LifeRun, whole: list[Trace]) -> Interruption:
+    """Run up to a save and a few steps on. The restart on one device comes first, and may use the files up."""
+    last, saves = _choose(whole, trial.resume_with), sorted(lives.saves(whole))
+    candidates = [steps for steps in saves if steps <= last][-_CANDIDATES:]
+    snapshots = sorted({0, *(steps + more for steps in candidates for more in range(STEPS_AFTER))})
+    steps = min(last + STEPS_AFTER, len(whole[0].steps), *(steps for steps in saves if steps > last))
+    run_up = replace(run, name="interrupted", purpose="up to a save", life=Life(run.life.lengths, snapshots=snapshots))
+    run_up = replace(run_up, steps=steps, files="leave", share=4.0)
+    found = Interruption(run, whole, lives.ranks_of(trial, run_up), last)
+    if trial.baseline.steps:
+        [alone] = found.restart(trial, 1)
+        changed = {use.path for use in alone.of(FileUse) if use.how in ("write", "rename")}
+        if alone.of(Save) or changed & written(found.ranks).keys():
+            found = replace(found, ranks=lives.ranks_of(trial, replace(run_up, name="interrupted again")))
+    return found
