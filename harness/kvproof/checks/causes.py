@@ -67,6 +67,11 @@ SCRIPT_FAILURES = {
         "hang": "Ranks wait for ever.",
         "uneven-epochs": "The ranks hold unequal numbers of batches, so they will hang at the epoch's end.",
     },
+    "protocol.unanimous": {
+        "ranks-part": "Later in the run, some ranks stop, skip a step or call a collective, and others do not.",
+        "lone-decision": "A rank decides on that from a value of its own, which has not yet come out differently.",
+        "late-crash": "Later in the run, the script crashes on N devices, and not on one.",
+    },
     "init.once": {
         "repeated-init": "A second `init_process_group`, a second DDP wrap, or `new_group` at every step.",
     },

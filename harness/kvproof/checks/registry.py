@@ -97,6 +97,7 @@ _SCRIPT_CHECKS = (
     Entry("checkpoint.whole", ("G2",), "A checkpoint holds the whole model, and no two ranks use its file at once."),
     Entry("resume.same", ("G1",), "A restart from the script's own files goes on as the uninterrupted run does."),
     Entry("resume.resized", ("G1",), "A restart on one device gets the weights and optimizer state that N saved."),
+    Entry("protocol.unanimous", ("E3",), "To the script's end, all ranks take the same steps and collectives."),
 )
 SCRIPT_CHECKS = {entry.id: entry for entry in _SCRIPT_CHECKS}
 

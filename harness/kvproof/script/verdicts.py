@@ -17,6 +17,7 @@ from kvproof.script.judges import (
     checkpoints,
     completion,
     data,
+    decisions,
     evaluation,
     gradient,
     held_out,
@@ -25,6 +26,7 @@ from kvproof.script.judges import (
     replicas,
     resume,
     schedule,
+    unanimity,
     update,
 )
 from kvproof.script.judges.finding import NeedsMore, Note, Outcome, skipped, some, unjudged
@@ -32,11 +34,11 @@ from kvproof.script.trial import Trial
 
 COMPLETION = "protocol.completion"
 JUDGES: dict[str, Callable[[Trial], Iterator[Outcome]]] = {
-    COMPLETION: completion.judge,
+    COMPLETION: decisions.naming(completion.judge),
     "init.once": lifecycle.judge,
     "replicas.start": replicas.judge_start,
     "replicas.drift": replicas.judge_drift,
-    "equivalence.gradient": gradient.judge,
+    "equivalence.gradient": decisions.naming(gradient.judge),
     "equivalence.update": update.judge,
     "counts.schedule": schedule.judge,
     "data.coverage": data.judge_coverage,
@@ -46,6 +48,7 @@ JUDGES: dict[str, Callable[[Trial], Iterator[Outcome]]] = {
     "checkpoint.whole": checkpoints.judge,
     "resume.same": resume.judge,
     "resume.resized": resume.judge_resized,
+    "protocol.unanimous": unanimity.judge,
 }
 
 

@@ -128,7 +128,7 @@ def test_a_script_whose_gradients_cannot_be_judged_does_not_pass(project, python
     record = script.check("train.py", python=python, steps=2)
     [found] = [result for result in record.results if result.cause]
     assert (found.check, found.verdict, found.cause) == ("equivalence.gradient", "error", "gradients-not-judged")
-    with pytest.raises(AssertionError, match=r"(?s)use two GPUs.*\nERROR: 1 of 8 cells could not be judged"):
+    with pytest.raises(AssertionError, match=r"(?s)use two GPUs.*\nERROR: 1 of \d+ cells could not be judged"):
         script.assert_passes(record)
 
 

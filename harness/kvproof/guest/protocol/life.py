@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from kvproof.guest.protocol import Message
+from kvproof.guest.protocol.decisions import Provocation
 from kvproof.guest.protocol.events import Routine, Sketches
 
 MOST_EVALUATIONS = 4  # whose weights are kept, and whose figures are compared
@@ -19,6 +20,8 @@ class Life(Message):
     weights: str = ""
     folder: str = ""  # in which they are stored. A judge gives the name of the run that kept them
     unsettled: bool = False  # it trains from other weights than it would
+    traced_from: int | None = None  # the script's lines are reported after so many steps
+    provocation: Provocation = field(default_factory=Provocation)
 
 
 @dataclass

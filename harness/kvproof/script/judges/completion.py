@@ -26,12 +26,12 @@ _TAKE_THE_COUNT = (
 _MOST_OVERFLOWS = 2  # in a row, once training is under way: a loss scaler halves its factor at each
 
 
-def _where(number: int, rank: Trace) -> str:
+def place_of(number: int, rank: Trace) -> str:
     moment = f"after step {len(rank.steps)}" if rank.steps else "before the first step"
     return place(moment, "outside the ranks" if rank.ending.of_another else f"rank {number}", rank.ending.site)
 
 
-def _positions(ranks: list[Trace]) -> list[str]:
+def positions_of(ranks: list[Trace]) -> list[str]:
     """Describe where the ranks are, those in one place together."""
     groups: dict[str, list[str]] = {}
     for number, rank in enumerate(ranks):
@@ -46,12 +46,12 @@ def _positions(ranks: list[Trace]) -> list[str]:
 
 
 def _hang(trial: Trial, message: str) -> Finding:
-    ranks, positions = trial.ranks, _positions(trial.ranks)
+    ranks, positions = trial.ranks, positions_of(trial.ranks)
     number, waiting = max(enumerate(ranks), key=lambda each: (each[1].ending.communicating, len(each[1].steps)))
     pattern = "a collective is called on some ranks only, or in another order"
     if len({len(rank.steps) for rank in ranks}) > 1 or uneven_epochs.batch_counts(trial):
         pattern = "the ranks take unequal numbers of steps: give each as many batches, or use DDP's join()"
-    where = _where(number, waiting)
+    where = place_of(number, waiting)
     output = "\n".join([waiting.output, *positions]).strip()
     return Finding("fail", "hang", message, where, "; ".join(positions), pattern=pattern, output=output)
 
@@ -69,16 +69,15 @@ def _survives_cut_baseline(trial: Trial, rank: Trace) -> bool:
     return [step.micro for step in one.steps[: trial.steps]] == [step.micro for step in rank.steps[: trial.steps]]
 
 
-def _first_to_fail(ranks: list[Trace]) -> int | None:
+def first_to_fail(ranks: list[Trace]) -> int | None:
     """A rank that is killed takes its connections along, and its peers then raise in their collectives."""
     failed = [number for number, rank in enumerate(ranks) if rank.ending.how in _FAILED]
     return min(failed, key=lambda n: (not ranks[n].ending.signal, ranks[n].ending.communicating), default=None)
 
 
-def _crash_of_our_making(trial: Trial, number: int) -> Finding | None:
-    rank = trial.ranks[number]
+def crash_of_our_making(number: int, rank: Trace) -> Finding | None:
     error = rank.ending.error
-    ours = partial(Finding, "error", where=_where(number, rank), output=rank.output)
+    ours = partial(Finding, "error", where=place_of(number, rank), output=rank.output)
     if rank.ending.limit:
         message = f"the script needs something that kvproof's processes lack: {error}"
         return ours("setup-limit", message, pattern=rank.ending.limit)
@@ -93,13 +92,13 @@ def _crash_of_our_making(trial: Trial, number: int) -> Finding | None:
 def _crash(trial: Trial, number: int) -> Finding:
     rank, baseline = trial.ranks[number], trial.baseline
     error = rank.ending.error
-    found = partial(Finding, where=_where(number, rank), output=rank.output)
+    found = partial(Finding, where=place_of(number, rank), output=rank.output)
     if rank.ending.how == "refused":
         message = f"the script does not run on the {trial.devices} devices that were asked for: {error}"
         return Finding("error", "world-size-ignored", message, pattern=_TAKE_THE_COUNT, output=rank.output)
     if rank.happened("init-again"):
         return found("fail", "repeated-init", f"the script crashed: {error}")
-    if ours := _crash_of_our_making(trial, number):
+    if ours := crash_of_our_making(number, rank):
         return ours
     alike = baseline.ending.error == error or baseline.ending.site == rank.ending.site != ""
     if not baseline.steps or (baseline.ending.how == "crashed" and alike):
@@ -117,7 +116,7 @@ def _crash(trial: Trial, number: int) -> Finding:
         message = f"the script crashed, perhaps because kvproof ended its first epoch early: {error}"
         return found("error", "setup-limit", message, pattern="raise --steps to run that epoch out", unjudged=True)
     message = f"the script crashed on {trial.devices} devices, and not on one: {error}"
-    return found("fail", "crash", message, seen="; ".join(_positions(trial.ranks)))
+    return found("fail", "crash", message, seen="; ".join(positions_of(trial.ranks)))
 
 
 def _stopped_at_different_times(trial: Trial) -> bool:
@@ -128,7 +127,7 @@ def _stopped_at_different_times(trial: Trial) -> bool:
 
 def not_repeated(first: Trial, again: Trial) -> Finding:
     message = f"the script had to run again, and did not get as far as its first {first.in_step} steps and their epochs"
-    return unjudged("steps", f"{message}: {'; '.join(_positions(again.ranks))}", output=again.ranks[0].output)
+    return unjudged("steps", f"{message}: {'; '.join(positions_of(again.ranks))}", output=again.ranks[0].output)
 
 
 def _too_many_on_one(trial: Trial) -> int:
@@ -192,13 +191,13 @@ def obstacle(trial: Trial) -> Finding | None:
         message = f"the script splits its model over the ranks, which is out of scope: {sign}"
         pattern = "kvproof script checks data parallelism, and not tensor or pipeline parallelism, or flat shards"
         return Finding("error", "out-of-scope", message, scope.first_call(trial), pattern=pattern)
-    if (failed := _first_to_fail(ranks)) is not None:
+    if (failed := first_to_fail(ranks)) is not None:
         return _crash(trial, failed)
     if ("hung" in hows and not parted) or ("late" in hows and len({rank.ending.communicating for rank in ranks}) > 1):
         return _hang(trial, "the ranks hang")
     if "late" in hows:
         message = "the script went past the deadline without a step. If it is only slow, raise --deadline"
-        return Finding("error", "too-slow", message, seen="; ".join(_positions(ranks)), output=first.output)
+        return Finding("error", "too-slow", message, seen="; ".join(positions_of(ranks)), output=first.output)
     if not any(rank.steps for rank in ranks):
         message = "the script never stepped an optimizer (a torch.optim.Optimizer), so there is nothing to compare"
         pattern = ""

@@ -105,14 +105,16 @@ def natural(trial: Trial) -> LifeRun:
     return LifeRun("whole", "on to a save, an evaluation and the end", trial.devices, Life(weights="keep"))
 
 
-def _shortened(trial: Trial) -> LifeRun | None:
-    """Return the same with short epochs, if the first one did not end in time."""
+def shortened(trial: Trial) -> LifeRun | None:
+    """Return the same with short epochs, if that did not end in time."""
     ranks = ranks_of(trial, natural(trial))
     per_step = short_runs.batches_per_step(ranks[0]) or short_runs.batches_per_step(trial.ranks[0])
-    if not per_step or ranks[0].ending.how != "stopped" or len(short_runs.training_passes(ranks[0])) != 1:
+    if not per_step or ranks[0].ending.how != "stopped":
         return None
     lengths = [epoch.batches for trace in (*trial.ranks, trial.baseline) for epoch in trace.epochs[:1]]
     purpose, batches = "with short epochs", _SHORT_EPOCH_STEPS * per_step
+    if lengths and 0 < min(lengths) <= batches:
+        return None
     life = Life(lengths, weights="keep")
     return LifeRun("short epochs", purpose, trial.devices, life, epoch_batches=batches, share=0.5)
 
@@ -120,6 +122,7 @@ def _shortened(trial: Trial) -> LifeRun | None:
 def reaching(trial: Trial, shows: Callable[[Sequence[Trace]], object]) -> tuple[LifeRun, list[Trace]]:
     """Return the natural run with its ranks, or one with short epochs if that is needed to show something."""
     run = natural(trial)
-    if not shows(ranks_of(trial, run)):
-        run = _shortened(trial) or run
+    ranks = ranks_of(trial, run)
+    if not shows(ranks) and len(short_runs.training_passes(ranks[0])) == 1:
+        run = shortened(trial) or run
     return run, ranks_of(trial, run)

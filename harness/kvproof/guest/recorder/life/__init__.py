@@ -6,7 +6,7 @@ from .. import collectives
 from ..loaders import Loaders
 from ..observer import Observer
 from ..operators import Operators
-from . import clock
+from . import clock, lines, own_values
 from .calls import Calls
 from .evaluations import Evaluations
 from .figures import Figures
@@ -17,6 +17,7 @@ from .snapshots import Snapshots
 
 def follow(observer: Observer, operators: Operators, loaders: Loaders) -> Evaluations:
     """Return what has to be wound up when the script ends."""
+    lines.follow(observer)  # first, so that the lines are logged before the collective that they lead to
     collectives.watch(operators.note_collective)
     outbound, figures = Outbound(observer.plan), Figures(observer)
     Files(observer, figures, outbound.close)
@@ -24,4 +25,6 @@ def follow(observer: Observer, operators: Operators, loaders: Loaders) -> Evalua
     Snapshots(observer, calls)
     if observer.plan.life.weights in ("take", "scramble"):
         clock.count_calls(observer.plan.life.began)
+    else:
+        own_values.follow(observer)
     return Evaluations(observer, calls, loaders, figures, outbound.close)
