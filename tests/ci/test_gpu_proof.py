@@ -60,6 +60,7 @@ def test_a_package_that_is_missing_is_named(prove, stand_in_packages, tmp_path):
 
 
 @pytest.mark.frameworks
+@pytest.mark.nightly
 def test_a_stage_passes_only_with_work_on_a_card_and_the_hardware_is_recorded(prove, tmp_path):
     """The stand-in holds no memory that NVIDIA's driver knows of, so the tutorials are seen on no card."""
     done = prove("pushpull", "tutorials")

@@ -100,6 +100,7 @@ def test_nightly_searches_with_the_day_s_seed_and_exits_with_the_worse_status(
     tmp_path, monkeypatch, run, explore, status
 ):
     with_programs(tmp_path, monkeypatch, kvproof=f'echo "$@"; [ $1 = run ] && exit {run}; exit {explore}')
+    monkeypatch.setenv("KVPROOF_SECOND_TIER", "0")
     (out := tmp_path / "the report").mkdir()
 
     night = call(CI / "nightly", "--out", out)
@@ -117,3 +118,26 @@ def test_nightly_fails_with_the_public_programs_unless_they_are_left_out(tmp_pat
     with_programs(tmp_path, monkeypatch, python='[ "$4" != tests/programs ]')
     monkeypatch.setenv("KVPROOF_PROGRAMS", wanted)
     assert call(CI / "nightly", "--out", tmp_path).returncode == status
+
+
+@pytest.mark.parametrize(
+    ("setting", "has_old_python", "status"),
+    [("", True, 1), ("", False, 0), ("SECOND_TIER=1", False, 1), ("SECOND_TIER=0", True, 0), ("PROGRAMS=0", True, 0)],
+)
+def test_nightly_fails_with_the_second_tier_where_it_runs(tmp_path, monkeypatch, setting, has_old_python, status):
+    python = f'case "$*" in *find_python*) exit {int(not has_old_python)};; *"-m nightly") exit 1;; esac'
+    with_programs(tmp_path, monkeypatch, python=python)
+    if setting:
+        monkeypatch.setenv(*f"KVPROOF_{setting}".split("="))
+    night = call(CI / "nightly", "--out", tmp_path)
+    assert (night.returncode, "Left out" in night.stdout) == (status, not (setting or has_old_python))
+
+
+@pytest.mark.parametrize("failing", ["nothing", "kvproof-mxnet.toml", "selftest", "frameworks and not nightly"])
+def test_a_ci_run_fails_if_either_of_its_sides_does(tmp_path, monkeypatch, failing):
+    program = f'echo "$*"; case "$*" in *"{failing}"*) exit 1;; esac'
+    names = "python kvproof pytest ruff mypy lint-imports unshare chromium actionlint"
+    with_programs(tmp_path, monkeypatch, **dict.fromkeys(names.split(), program))
+    done = call(CI.parent / ".ci" / "run")
+    assert done.returncode == (failing != "nothing"), done.stderr
+    assert "paddle took" in done.stdout and "releases" not in done.stdout

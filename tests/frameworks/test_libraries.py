@@ -89,6 +89,7 @@ _PAST = "label_smoothing_scale next_rate_logged passes_summed resume_refused sho
     ],
     ids=["newest", "4.46.3"],
 )
+@pytest.mark.nightly
 def test_each_plain_script_shows_its_defect_until_it_is_mended(python_with, requirements, prefixes, mended):
     scripts = [path for prefix in prefixes for path in sorted(FINDINGS.glob(f"{prefix}_*.py"))]
     modules = ",".join([*prefixes, "transformers.trainer"])

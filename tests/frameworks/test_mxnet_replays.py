@@ -132,7 +132,9 @@ def test_the_replay_shows_its_defect_on_the_last_release(replay, name):
 
 @pytest.mark.frameworks
 @pytest.mark.parametrize("name", MENDED)
-@pytest.mark.parametrize("release", ENVIRONMENTS)
+@pytest.mark.parametrize(
+    "release", [each if each == "1.9.1" else pytest.param(each, marks=pytest.mark.nightly) for each in ENVIRONMENTS]
+)
 def test_a_mended_defect_shows_only_on_the_releases_that_had_it(replay, release, name):
     cause, releases = MENDED[name]
     result = replay(name, release)

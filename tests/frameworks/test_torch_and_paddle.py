@@ -177,7 +177,10 @@ MENDED_SINCE = (
 )
 
 
-@pytest.mark.parametrize(("driver", "script"), SCRIPTS)
+@pytest.mark.parametrize(
+    ("driver", "script"),  # only the part `paddle` of ci/frameworks has the network that Paddle needs
+    [pytest.param(*each, marks=pytest.mark.nightly) if each[0] == "torch" else each for each in SCRIPTS],
+)
 def test_a_plain_script_shows_each_defect(python_of, driver, script):
     command = [python_of(driver), FINDINGS / script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)

@@ -259,6 +259,7 @@ def test_a_run_inside_a_notebook_does_not_wait_for_the_notebook_s_own_cards(kvpr
 
 
 @pytest.mark.frameworks
+@pytest.mark.nightly
 def test_each_planted_fault_is_caught_on_the_stand_in_too(tmp_path, stand_in_packages, monkeypatch):
     monkeypatch.setenv("STAND_IN_CARDS", "2")
     command = [tmp_path / "machine/bin/python", "-m", "kvproof", "selftest", "--only", ",".join(catalogue())]

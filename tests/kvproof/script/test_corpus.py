@@ -42,12 +42,25 @@ def shared(tmp_path_factory, python_with):
 
 
 def spellings():
-    """For CI's time, respell only each script's first case, and those whose cause lies in the loss or the schedule."""
+    """Respell each script's first case, and those whose cause lies in the loss or the schedule.
+
+    Only the first of these for each cause is not left to the night.
+    """
     firsts = {case["script"]: name for name, case in reversed(CASES.items())}.values()
+    causes = set()
     for name, case in CASES.items():
-        yield name, "written"
-        if "KVPROOF_CORPUS" in os.environ or name in firsts or re.search("mean|loss|pace", case.get("cause", "")):
-            yield name, "respelled"
+        cause, marks = case.get("cause", ""), [pytest.mark.nightly] if case.get("nightly") else []
+        yield pytest.param(name, "written", marks=marks)
+        if "KVPROOF_CORPUS" in os.environ or name in firsts or re.search("mean|loss|pace", cause):
+            yield pytest.param(name, "respelled", marks=pytest.mark.nightly if cause in causes else marks)
+            causes.add(cause)
+
+
+def test_no_cause_is_left_to_the_night_alone():
+    def outcomes(cases):
+        return {(case.get("verdict"), case.get("cause")) for case in cases}
+
+    assert outcomes(case for case in CASES.values() if not case.get("nightly")) == outcomes(CASES.values())
 
 
 @pytest.mark.parametrize(("name", "spelling"), list(spellings()))

@@ -12,7 +12,7 @@ import pytest
 from . import stand_in
 from .lines import outcomes
 
-pytestmark = pytest.mark.frameworks
+pytestmark = [pytest.mark.frameworks, pytest.mark.nightly]
 HERE = Path(__file__).parent
 PROJECT = HERE.parents[2]
 
