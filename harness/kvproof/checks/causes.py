@@ -117,6 +117,10 @@ SCRIPT_FAILURES = {
     "data.order": {
         "same-order": "A shuffled order repeats in the next epoch.",
     },
+    "randomness.independent": {
+        "shared-draws": "Ranks or loader workers draw the same noise, masks, timesteps or augmentations.",
+        "repeated-draws": "A later epoch or step makes the random draws of an earlier one again.",
+    },
     "data.held_out": {
         "validation-leak": "One rank trains on samples that another evaluates on.",
     },

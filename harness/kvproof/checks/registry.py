@@ -92,6 +92,7 @@ _SCRIPT_CHECKS = (
     Entry("counts.schedule", ("D2",), "The learning rate follows one device's schedule, by steps or by samples."),
     Entry("data.coverage", ("H1",), "In each epoch the ranks together see every sample once, apart from padding."),
     Entry("data.order", ("H2",), "Shuffled data has a new order in each epoch."),
+    Entry("randomness.independent", ("H1",), "Ranks, loader workers and epochs draw different noise."),
     Entry("data.held_out", ("H1",), "No rank trains on the samples that another evaluates on."),
     Entry("metrics.evaluation", ("H3",), "The same weights give the same metrics on N devices as on one."),
     Entry("checkpoint.whole", ("G2",), "A checkpoint holds the whole model, and no two ranks use its file at once."),

@@ -16,7 +16,7 @@ _OUTPUT_LINES = 12
 
 def _row(result: Result) -> Text:
     verdict = (f"  {result.verdict:<6}", _STYLES.get(result.verdict, "dim"))
-    return Text.assemble(verdict, f"{result.check:<22}", one_line(result.cause or passes.compared(result), 300))
+    return Text.assemble(verdict, f"{result.check:<21} ", one_line(result.cause or passes.compared(result), 300))
 
 
 def _finding(finding: summary.FindingGroup) -> Iterator[Text]:

@@ -36,7 +36,11 @@ def spoil(runs, index, value=np.nan, **fields):
 
 def test_each_pass_says_what_it_compared():
     results = verdicts_of(healthy()).results
-    assert [each.check for each in results if each.verdict != "pass"] == ["equivalence.update", "data.order"]
+    assert [each.check for each in results if each.verdict != "pass"] == [
+        "equivalence.update",
+        "data.order",
+        "randomness.independent",
+    ]
     assert all(each.compared and min(each.compared.values()) > 0 for each in results if each.verdict == "pass")
     assert result(GRADIENT, healthy()).compared == {"steps": STEPS}
 

@@ -75,6 +75,8 @@ class Epoch(Message):
     contents: Tally = field(default_factory=Tally)  # digests: a stream's first ones, or a random draw of a dataset's
     unread: str = ""  # the exception that ended the reading
     fields: list[int] = field(default_factory=list)  # of a stream: a digest of each tensor that varies at its start
+    workers: list[Tally] = field(default_factory=list)  # of a stream's first epoch: `contents`, by loader worker
+    worker_fields: list[list[list[int]]] = field(default_factory=list)  # by worker and tensor: its first rows' digests
     served: list[int] = field(default_factory=list)  # digests of those that were trained on
 
     @property

@@ -199,6 +199,9 @@ def _list_stream(epoch: LoaderPass, found: epochs.Epoch, plan: Plan, channel: Ch
     # A constant field takes two values if the last batch is short.
     found.fields = [digest(field) for field in zip(*epoch.fields) if len(set(field)) > 2]
     found.declared_length, found.readable = length, True
+    if found.number == 1:
+        found.workers = [epoch.by_worker[worker].report() for worker in sorted(epoch.by_worker)]
+        found.worker_fields = [epoch.worker_fields[worker] for worker in sorted(epoch.worker_fields)]
 
 
 def describe(epoch: LoaderPass, dataset: int, number: int, plan: Plan, channel: Channel) -> epochs.Epoch:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from kvproof.guest.protocol.epochs import LoaderBatch, LoaderUse
 from kvproof.guest.protocol.script import Ending, Occurrence
 
-from . import epoch_listing, source_lines
+from . import draws, epoch_listing, source_lines
 from .batches import collated_again
 from .changes import note_change
 from .libraries import fork_workers
@@ -86,11 +86,16 @@ class Loaders:
             with unwatched():
                 kept = pickled(samples) if keep else None
                 digests = list(map(digest, samples if listed else [samples]))
+            draws.fetch.for_batch = True
             return Parcel(collate(samples), kept, digests)
 
         fetcher.collate_fn = collate_into_parcel
         try:
-            return original(fetcher, indices)
+            with draws.fetch.recording(for_batch=not fetcher.auto_collation) as drawn:
+                parcel = original(fetcher, indices)
+            if isinstance(parcel, Parcel):
+                parcel.draws = list(drawn.values())
+            return parcel
         finally:
             fetcher.collate_fn = collate
 
@@ -197,6 +202,9 @@ class Loaders:
             for listener in self.on_batch:
                 listener(epoch, parcel, event)
             self._observer.channel.send(event)
+            drawn = epoch.draws_for(parcel)
+            if drawn:
+                self._observer.channel.send(drawn)
         if not epoch.evaluates:
             self._tape.align_randomness(epoch.site)
         return parcel.batch

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kvproof.guest.protocol.events import Collective
 
 from . import source_lines
+from .draws import RandomDraws
 from .observer import Observer
 from .tensors import dtype_name, tensors_in
 
@@ -51,6 +52,7 @@ class Operators(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._observer, self._tape = observer, observer.tape
         self._terms = observer.loss_terms
+        self._draws = RandomDraws(observer)
         self._collectives = itertools.count(1)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,7 +62,7 @@ class Operators(TorchDispatchMode):
             self.note_collective(str(operator).split(".")[1].strip("_"), args)
         if kind == "collective" and observer.inside_step:  # before it overwrites what it sends
             observer.inside_step(kind, args, None)
-        result = operator(*args, **(kwargs or {}))
+        result = self._draws.run(operator, args, kwargs or {}, draws=kind == "random")
         if observer.inside_step and kind != "collective":
             observer.inside_step(kind, args, result)
         with torch._C.DisableTorchFunction():

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from kvproof.guest.protocol.epochs import Epoch, Tally
 from kvproof.model.passing import Pass
-from kvproof.script.judges import rows, tallies
+from kvproof.script.judges import rows, tallies, workers
 from kvproof.script.judges.finding import Finding, NeedsPatience, Note, Outcome, place, skipped, unjudged
 from kvproof.script.trial import Trial
 
@@ -273,6 +273,7 @@ def _by_reading(trial: Trial, shards: _Shards) -> Iterator[Outcome]:
 def _judge_epoch(trial: Trial, shards: _Shards) -> Iterator[Outcome]:
     """Yield nothing where the loader cannot show which samples the ranks have."""
     first, everyone = shards.parts[0], shards.everyone
+    yield from (finding for part in shards.parts for finding in workers.judge(part))
     if _slices_its_batches(trial, shards):
         yield from _sliced_again(shards)
     elif shards.shares_groups:
