@@ -2,7 +2,7 @@
 
 from kvproof.script import explanations
 from kvproof.script.judges.comparison import Comparison, is_finite, step_of
-from kvproof.script.judges.finding import Finding, place, skipped, unjudged
+from kvproof.script.judges.finding import Finding, place, skipped, some, unjudged
 
 _PATTERN = "a rank may divide by a count of 0, or overflow without a loss scaler"
 
@@ -33,6 +33,12 @@ def judge_step(step: Comparison) -> Finding | None:
             return unjudged("gradients", "a step was skipped for a loss or gradient that is not finite")
     if no_update:
         return skipped("the gradient overflowed, and the update was skipped")
+    skipped_by_rank = [sum(each.step == step.index for each in rank.happened("scaler-skip")) for rank in trial.ranks]
+    if not finite and len(set(skipped_by_rank)) > 1:
+        message, where = "some ranks' loss scalers skip a step", place(f"step {step.index + 1}", step.sites["step"])
+        seen = f"{some(skipped_by_rank, 16)} skips before it, by rank, and a gradient that is not finite"
+        pattern = "reduce the gradients before scaler.unscale_() or scaler.step() looks for an overflow"
+        return Finding("fail", "step-skipped", message, where, seen, "as many on each rank", pattern)
     if not finite:
         if step.joined_is_faithful:
             message = "the gradient is not finite, and one device's is"
