@@ -83,6 +83,12 @@ SCRIPT_FAILURES = {
         "state-drift": "The ranks' optimizer states diverge.",
         "learning-rate-drift": "The ranks' learning rates diverge.",
     },
+    "replicas.state": {
+        "local-state": "State that training uses, such as a codebook or a normaliser, follows one rank's samples.",
+        "stale-copy": "Ranks train against or evaluate a teacher or an EMA copy that is not rank 0's.",
+        "state-factor": "What goes into some state is N or 1/N times what it is on one device.",
+        "state-differs": "The ranks combine their statistics into other state than one device has.",
+    },
     "equivalence.gradient": {
         "step-skipped": "Some ranks skip a step that others take.",
         "missing-reduction": "Some gradient is never reduced across the ranks.",
@@ -162,6 +168,7 @@ _SCRIPT_UNJUDGED = {
     "steps-not-judged": "Some of the training went unseen.",
     "gradients-not-judged": "Some step's gradient could not be compared with one device's.",
     "drift-not-judged": "The ranks' weights could not be compared with each other.",
+    "state-not-judged": "The script's buffers and other state could not be read.",
     "samples-not-judged": "An epoch's samples could not be listed or read.",
     "order-not-judged": "The order of an epoch could not be listed.",
     "resume-not-judged": "With `--resume-with`, the script did not restart from what it had saved.",

@@ -76,6 +76,11 @@ _SCRIPT_CHECKS = (
     Entry("replicas.start", ("C1",), "All ranks hold the same weights before the first step."),
     Entry("replicas.drift", ("C2",), "The ranks' weights, optimizer states and learning rates never diverge."),
     Entry(
+        "replicas.state",
+        ("C2", "B5"),
+        "Buffers, frozen weights, EMA copies and running statistics agree on all ranks, and follow the global batch.",
+    ),
+    Entry(
         "equivalence.gradient",
         ("B1", "B2", "B3", "B4"),
         "Each step's gradient is that of one device that has all the ranks' samples.",

@@ -27,6 +27,7 @@ from kvproof.script.judges import (
     replicas,
     resume,
     schedule,
+    state,
     unanimity,
     update,
 )
@@ -39,6 +40,7 @@ JUDGES: dict[str, Callable[[Trial], Iterator[Outcome]]] = {
     "init.once": lifecycle.judge,
     "replicas.start": replicas.judge_start,
     "replicas.drift": replicas.judge_drift,
+    "replicas.state": state.judge,
     "equivalence.gradient": decisions.naming(gradient.judge),
     "equivalence.update": update.judge,
     "counts.schedule": schedule.judge,

@@ -37,6 +37,7 @@ def spoil(runs, index, value=np.nan, **fields):
 def test_each_pass_says_what_it_compared():
     results = verdicts_of(healthy()).results
     assert [each.check for each in results if each.verdict != "pass"] == [
+        "replicas.state",
         "equivalence.update",
         "data.order",
         "randomness.independent",

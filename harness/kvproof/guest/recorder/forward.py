@@ -101,7 +101,7 @@ class Forward(TorchFunctionMode):
         return output
 
     def _enter(self, place: str, call: Any) -> Any:
-        self._observer.begin_step()
+        self._observer.begin_step(call)
         call, self._event.substituted = self._substitution.enter(place, call)
         self._note_rows(call)
         self._tape.align_randomness(place)

@@ -63,6 +63,10 @@ class Observer:
         # Set while an optimizer makes its update. It gets each operator's kind, arguments and result.
         self.inside_step: Callable[[str, object, object], None] | None = None
         self.on_gradient_write: Callable[[], None] | None = None  # outside a backward pass
+        self.before_step: list[Callable[[], None]] = []  # as a step first calls a model, before any hand-over
+        self.after_weights: list[Callable[[], None]] = []  # then, after it
+        self.on_inputs: list[Callable[[object], None]] = []  # each gets the arguments of a model that is being trained
+        self.after_operator: list[Callable[..., None]] = []  # outside autograd: the operator, its arguments, its result
         self._begun = -1
 
     def become_rank(self, rank: int) -> None:
@@ -100,12 +104,14 @@ class Observer:
             if card not in self.window.cards:
                 self.window.cards.append(card)
 
-    def begin_step(self) -> None:
+    def begin_step(self, call: object) -> None:
         """Hand the weights from the ranks to the replay, just before a step first uses them."""
         tape = self.tape
         if self._begun != tape.window:
             self._begun = tape.window
             with tape.paused(), unwatched():
+                for look in self.before_step:
+                    look()
                 if tape.window == 0 and memory.is_large(self.models.state().values()):
                     memory.return_freed_blocks()
                 if isinstance(tape, Writer) and tape.recording and (self.plan.rank == 0 or self._is_sharded()):
@@ -115,10 +121,16 @@ class Observer:
                     buffers = {name: each for name, each in fixed if not isinstance(each, torch.nn.Parameter)}
                     self.window.buffers = {name: state_sketch(each) for name, each in buffers.items()}
                 self.take_weights()
+                for hand_over in self.after_weights:
+                    hand_over()
+        with tape.paused(), unwatched():
+            for note in self.on_inputs:
+                note(call)
 
-    def take_weights(self) -> None:
+    def take_weights(self, *, trained_only: bool = False) -> None:
+        """Just after a step, the script has yet to bring the rest of its state up to date."""
         if isinstance(self.tape, Reader):
-            self.models.restore(self.tape.get_weights(), perturb=self.plan.perturb)
+            self.models.restore(self.tape.get_weights(), perturb=self.plan.perturb, trained_only=trained_only)
 
     def _is_sharded(self) -> bool:
         return any(hasattr(tensor, "full_tensor") for tensor in self.models.state().values())

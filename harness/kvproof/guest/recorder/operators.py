@@ -73,6 +73,8 @@ class Operators(TorchDispatchMode):
                 self._note_use(args, result)
                 if observer.on_gradient_write and self._writes_a_gradient(operator, args):
                     observer.on_gradient_write()
+                for follow in observer.after_operator:
+                    follow(operator, args, kwargs or {}, result)
         if kind == "random" and observer.active and (self._tape.recording or self._tape.replaying):
             name = str(operator).split(".")[1]
             if observer.inside_step:  # the tape is at the next step already, and the generators were aligned instead

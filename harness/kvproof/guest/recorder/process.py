@@ -34,6 +34,7 @@ from .endings import Endings
 from .forward import Forward
 from .groups import Groups
 from .heartbeat import Heartbeat
+from .kept_state import KeptState
 from .loaders import Loaders
 from .membership import Membership, is_helper
 from .observer import Observer
@@ -61,6 +62,7 @@ class _Recorder:
         loaders = Loaders(observer)
         Steps(observer, loaders)
         Schedules(observer, loaders)
+        KeptState(observer)
         self.membership = Membership(observer, self._on_joining)
         Groups(observer, self.membership)
         self._children = Children(observer)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import functools
 import logging
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -34,6 +35,7 @@ class Found(NamedTuple):
     holder: Any  # the dict, list, tuple or frame that has it under `key`
     key: Any
     owner: Any  # the nearest object on the path that is no container, or None
+    parent: Found | None = None
 
 
 @functools.lru_cache(maxsize=None)
@@ -59,7 +61,7 @@ def _items(found: Found) -> Iterator[Found]:
     if len(items) <= _MOST_NUMBERS or not issubclass(type(items[0][1]), _PLAIN):
         for position, (key, item) in enumerate(items):
             label = repr(key) if type(key) is str else position  # another key may be an address
-            yield Found(f"{path}[{label}]", item, value, key, found.owner)
+            yield Found(f"{path}[{label}]", item, value, key, found.owner, found)
 
 
 def _below(found: Found) -> Iterator[Found]:
@@ -70,14 +72,14 @@ def _below(found: Found) -> Iterator[Found]:
         cells = value.__closure__ if source_lines.is_users(value.__code__.co_filename) else None
         for name, cell in zip(value.__code__.co_freevars, cells or ()):
             with contextlib.suppress(ValueError):  # it is empty
-                yield Found(f"{found.path}.{name}", cell.cell_contents, cell, name, None)
+                yield Found(f"{found.path}.{name}", cell.cell_contents, cell, name, None, found)
         return
     yield from _items(found)
     attributes = _attributes(value)
     hidden = _TORCHS_OWN if issubclass(kind, Optimizer) else _TORCHS_OWN - {"state"} if issubclass(kind, Module) else ()
     for name, item in list(attributes.items()):
         if name not in hidden:
-            yield Found(f"{found.path}.{name}", item, attributes, name, value)
+            yield Found(f"{found.path}.{name}", item, attributes, name, value, found)
 
 
 def _variables() -> Iterator[Found]:
@@ -93,11 +95,30 @@ def _variables() -> Iterator[Found]:
                 yield Found(f"{frame.f_code.co_name}().{name}", names[name], frame, name, None)
 
 
-def walk(modules: Iterable[tuple[str, Module]]) -> Iterator[Found]:
-    """Yield each value by its shortest path, from the attributes of these modules and from the script's variables."""
+def assign(found: Found, value: Any) -> None:
+    """Put another value in this one's place, unless that is in a tuple."""
+    holder = found.holder
+    if isinstance(holder, types.FrameType):
+        holder.f_locals[found.key] = value
+        if sys.version_info < (3, 13):  # that was a copy
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(holder), ctypes.c_int(0))
+    elif isinstance(holder, dict):
+        dict.__setitem__(holder, found.key, value)
+    elif isinstance(holder, list):
+        holder[found.key] = value
+    elif not isinstance(holder, tuple):
+        holder.cell_contents = value
+
+
+def walk(modules: Iterable[tuple[str, Module]], *, only: Container[str] | None = None) -> Iterator[Found]:
+    """Yield each value by its shortest path, from the attributes of these modules and from the script's variables.
+
+    With `only`, look into nothing but the values at those paths.
+    """
     named = [Found(path, module, None, None, None) for path, module in modules]
     seen = {id(found.value) for found in named}
-    level = [below for found in named for below in _below(found) if not issubclass(type(below.value), _PLAIN[:3])]
+    opened = [found for found in named if only is None or found.path in only]
+    level = [below for found in opened for below in _below(found) if not issubclass(type(below.value), _PLAIN[:3])]
     queue = collections.deque((found, 0) for found in [*level, *_variables()])
     left = _MOST_VALUES
     while queue:
@@ -107,7 +128,7 @@ def walk(modules: Iterable[tuple[str, Module]]) -> Iterator[Found]:
         elif id(found.value) not in seen:
             seen.add(id(found.value))
             yield found
-            if depth < _DEPTH and left > 0:
+            if depth < _DEPTH and left > 0 and (only is None or found.path in only):
                 below = [(each, depth + 1) for each in _below(found)]
                 left -= len(below)
                 queue.extend(below)

@@ -108,7 +108,7 @@ class Steps:
                 self._observer.channel.end(Ending("stopped"))
             self._tape.recording = False
         with self._tape.paused(), unwatched():
-            self._observer.take_weights()
+            self._observer.take_weights(trained_only=True)
         self._tape.align_randomness("after step")
 
     def _report(self, optimizer: Optimizer) -> None:

@@ -20,6 +20,7 @@ from torch.distributed import distributed_c10d
 from kvproof.guest.protocol.events import OtherTargets
 
 from . import source_lines
+from .flow import mark_of
 from .joining import Arrangement, arrangement_of, concatenated, same
 from .observer import Observer
 from .patching import by_name, wrap
@@ -43,7 +44,11 @@ def _is_constant(own: Tensor, pieces: list[Tensor]) -> bool:
 
 def _stand_ins(columns: list[Column]) -> dict[int, Tensor]:
     found = {id(own): concatenated(pieces, like=own) for own, pieces in columns if not own.requires_grad}
-    return {key: joined for key, joined in found.items() if joined is not None}
+    stand_ins = {key: joined for key, joined in found.items() if joined is not None}
+    for own, _ in columns:
+        if id(own) in stand_ins:
+            mark_of(stand_ins[id(own)]).mask = mark_of(own).mask
+    return stand_ins
 
 
 class Substitution:

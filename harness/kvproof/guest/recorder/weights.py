@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from . import source_lines
 from .patching import wrap
 from .tensors import local, signs, whole
 
@@ -45,6 +46,7 @@ class Models:
     def __init__(self) -> None:
         self._modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
+        self.made_at: dict[int, str] = {}  # by a module's id: the script's line, outside any constructor
         self.optimizers: list[Optimizer] = []
         self._known: tuple[int, ...] = ()
         self._names: dict[int, str] = {}
@@ -58,6 +60,8 @@ class Models:
     def _note_module(self, original: Callable[..., None], module: Module, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
         self._modules[next(self._serials)] = module
+        makers = (frame for frame in source_lines.users_frames() if frame.f_code.co_name != "__init__")
+        self.made_at[id(module)] = source_lines.place(next(makers, None))
 
     def _note_optimizer(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
@@ -151,9 +155,9 @@ class Models:
     def snapshot(self) -> dict[str, Tensor]:
         return {name: whole(tensor).cpu() for name, tensor in self.state().items()}
 
-    def restore(self, weights: Iterable[tuple[str, Tensor]], *, perturb: bool) -> None:
+    def restore(self, weights: Iterable[tuple[str, Tensor]], *, perturb: bool, trained_only: bool = False) -> None:
         """Overwrite the tensors. With `perturb`, move the weights by a rounding error of float32 or float64."""
-        state = self.state()
+        state = self.trained() if trained_only else self.state()
         for name, given in weights:
             tensor = state.get(name)
             if tensor is not None and given.shape == tensor.shape and tensor.layout == torch.strided:

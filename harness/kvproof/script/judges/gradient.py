@@ -9,7 +9,7 @@ import numpy as np
 from kvproof.model.passing import Pass
 from kvproof.model.record import Series
 from kvproof.script import explanations
-from kvproof.script.judges import difference, means, overflow, pieces, replicas, scale
+from kvproof.script.judges import difference, means, overflow, pieces, replicas, scale, state
 from kvproof.script.judges.comparison import Comparison, is_finite, norm, step_of
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, some, unjudged
 from kvproof.script.trial import Trial
@@ -124,6 +124,15 @@ def _faults(findings: list[Finding]) -> list[Finding]:
     return [found for found in findings if found.verdict in ("fail", "warn") and found.cause != rarer]
 
 
+def _unless_of_state(trial: Trial, faults: list[Finding]) -> list[Finding]:
+    """A loss that uses state which is not one device's depends on the split, and `replicas.state` says why."""
+    follows = ("batch-coupled-loss", "class-weighted-loss")
+    if any(found.cause in follows for found in faults) and state.is_at_fault(trial):
+        reason = skipped("the reduction is right, but the loss uses state that is not one device's")
+        return [reason if found.cause in follows else found for found in faults]
+    return faults
+
+
 def _why_no_replay(trial: Trial) -> str:
     if not trial.is_replayed:
         return f"the script does not train on one device ({trial.baseline.ending.error or 'it took no step'})"
@@ -208,7 +217,7 @@ def _gaps(trial: Trial, steps: list[Comparison], outcomes: list[Finding | Pass])
 
 def judge(trial: Trial) -> Iterator[Outcome]:
     """Raises `NeedsRankReplays` where the trial has too little to tell."""
-    weights, state = replicas.first_split(trial, "weights"), replicas.state_split(trial)
+    weights, moments = replicas.first_split(trial, "weights"), replicas.state_split(trial)
     equal = weights.index if weights else trial.together
     count = min(equal, trial.in_step)
     if not count:
@@ -216,7 +225,7 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         return
     # An optimizer may reduce the gradients inside its step. Then the replicas stay together, and the mean is judged.
     parted = replicas.first_split(trial, "gradient")
-    if parted and parted.index < equal and (weights or state or parted.index == trial.together - 1):
+    if parted and parted.index < equal and (weights or moments or parted.index == trial.together - 1):
         yield _unreduced(trial, parted)
         count = min(count, parted.index)
     if not (count and trial.is_replayed):
@@ -237,7 +246,7 @@ def judge(trial: Trial) -> Iterator[Outcome]:
     norms = [norm(step.actual) for step in shown], [norm(step.expected) for step in shown]
     series = Series("gradient norm", [step.index + 1 for step in shown], [*norms[0]], [*norms[1]])
     faults = _faults([found for found in outcomes if isinstance(found, Finding)])
-    for found in faults or _hidden_mean_of_means(steps):
+    for found in _unless_of_state(trial, faults) or _hidden_mean_of_means(steps):
         yield replace(found, series=series if len(shown) > 1 else None)
     yield from _gaps(trial, steps, outcomes)
     yield from _evidence(steps, outcomes)

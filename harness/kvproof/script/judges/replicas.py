@@ -86,7 +86,7 @@ def _apart_at_start(trial: Trial) -> Split | None:
     return found if found and found.index in firsts else None
 
 
-def _unused_still_apart(trial: Trial) -> Split | None:
+def unused_still_apart(trial: Trial) -> Split | None:
     """Compare the weights that start apart and take no part in training, at the last step that shows each."""
     first = [step.unused_weights for step in trial.at(0)]
     apart = [name for name in first[0] if split(0, [{name: own[name]} if name in own else {} for own in first])]
@@ -109,7 +109,7 @@ def judge_start(trial: Trial) -> Iterator[Outcome]:
         yield Finding(
             "fail", "start-apart", "the replicas start from different weights", where, found.seen, "", pattern
         )
-    if found := _unused_still_apart(trial):
+    if found := unused_still_apart(trial):
         message = "weights that training does not use, such as an EMA copy's, start apart and still differ"
         pattern = "copy them after the model is wrapped or broadcast"
         yield Finding("warn", "start-apart", message, found.names[0], found.seen, pattern=pattern)
