@@ -86,14 +86,15 @@ def test_the_verdict_and_the_cause_are_right(name, spelling, shared, tmp_path):
     for count in devices:
         results = {result.check: result for result in record.results if result.devices == count}
         found = [result for result in results.values() if result.cause]
+        assert [results[check].verdict for check in case.get("passes", [])] == ["pass"] * len(case.get("passes", []))
         if "cause" in case:
-            assert {(result.verdict, result.cause) for result in found} == {
+            assert {(result.verdict, result.cause) for result in found if result.cause not in case.get("also", [])} == {
                 (case.get("verdict", "fail"), case["cause"])
             }
             lines = [number for number, line in enumerate(text.splitlines(), 1) if case.get("line", "\0") in line]
             assert len(lines) == ("line" in case)
             assert spelling != "written" or all(
-                any(f"train.py:{line} " in f"{result.where} " for result in found) for line in lines
+                any(re.search(rf"train.py:{line}\b", result.where) for result in found) for line in lines
             )
         else:
             assert not found

@@ -8,8 +8,6 @@ from kvproof.guest.protocol import Message
 from kvproof.guest.protocol.decisions import Provocation
 from kvproof.guest.protocol.events import Routine, Sketches
 
-MOST_EVALUATIONS = 4  # whose weights are kept, and whose figures are compared
-
 
 @dataclass(frozen=True)
 class Life(Message):
@@ -70,9 +68,10 @@ class EvaluationBegins(Routine):
 
 @dataclass
 class Evaluation(Message):
-    """All the calls of models that came between two training steps and were no part of them."""
+    """All the calls of models between two training steps that were no part of them. Only the first few are logged."""
 
     site: str = ""
+    name: str = ""  # alike in all runs: "1.2" is the third of those that the second line to evaluate has begun
     samples: list[int] = field(default_factory=list)  # digests of what loaders served for it
     keys: list[int] = field(default_factory=list)  # as in `LoaderBatch`
     rows: list[int] = field(default_factory=list)  # digests of the inputs of the model that was called first

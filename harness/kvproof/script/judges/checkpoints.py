@@ -1,7 +1,7 @@
 """What is saved holds the whole model, and no two ranks use one file at the same time."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -50,7 +50,9 @@ def _uses(number: int, rank: Trace) -> Iterator[_Use]:
         previous = event
 
 
-def _clash(one: _Use, other: _Use) -> Finding | None:
+def _clash(one: _Use, other: _Use, saved_at: Container[int]) -> Finding | None:
+    """`saved_at` has the numbers of steps after which a checkpoint is saved."""
+    is_checkpoint = one.is_checkpoint or other.is_checkpoint
     reader, writer = sorted((one, other), key=lambda use: use.event.how != "read")
     if one.rank == other.rank or (one.steps, one.collectives) != (other.steps, other.collectives):
         return None
@@ -64,11 +66,11 @@ def _clash(one: _Use, other: _Use) -> Finding | None:
             "a barrier after the write",
             "without one, the reader gets the last version, a part of this one, or no file",
         )
-    if {one.event.how, other.event.how} == {"write"} and (one.is_checkpoint or other.is_checkpoint):
+    if {one.event.how, other.event.how} == {"write"} and (is_checkpoint or one.steps in saved_at):
         return Finding(
-            "fail",
+            "fail" if is_checkpoint else "warn",
             "shared-write",
-            f"ranks {one.rank} and {other.rank} write one checkpoint file at the same time, which can leave it corrupt",
+            f"ranks {one.rank} and {other.rank} write one file at the same time, which can leave it corrupt",
             one.where,
             "a write by each, with no collective between them",
             "one writer",
@@ -82,14 +84,15 @@ def _files(ranks: Sequence[Trace]) -> Iterator[Outcome]:
     for use in (use for number, rank in enumerate(ranks) for use in _uses(number, rank)):
         by_moment.setdefault((use.event.path, use.steps), []).append(use)
     shared: dict[str, None] = {}
+    saved_at = lives.saves(ranks)
     for (path, _), uses in by_moment.items():
-        clashes = [found for pair in combinations(uses[:_MOST_USES], 2) if (found := _clash(*pair))]
+        clashes = [found for pair in combinations(uses[:_MOST_USES], 2) if (found := _clash(*pair, saved_at))]
         yield from clashes
         if not clashes and len({use.rank for use in uses if use.event.how == "write"}) > 1:
             shared[os.path.basename(path)] = None
     if shared:
         yield Note(f"Several ranks write {some(shared)}, so only the last one's version is kept.")
-    written = {path for (path, steps), uses in by_moment.items() if any(use.event.how != "read" for use in uses)}
+    written = {path for (path, _), uses in by_moment.items() if any(use.event.how != "read" for use in uses)}
     yield Pass({"files": len(written)}, summary="no two ranks use a checkpoint's file at once")
 
 
@@ -99,7 +102,8 @@ def _contents(on_ranks: dict[int, list[Save]], on_one: dict[int, list[Save]]) ->
         sites = {save.site for save in together}
         alike = ([save for save in each if save.site in sites] for each in on_one.values())
         if due := next((sum(save.like_weights for save in each) for each in alike if each), 0):
-            if (saved := sum(save.elements for save in together)) >= due:
+            kept = {save.path or id(save): save.elements for save in together}  # a file holds its last writer's
+            if (saved := sum(kept.values())) >= due:
                 return Pass({"saves": len(together)}, summary="the ranks save as many numbers as one device")
             return Finding(
                 "fail",

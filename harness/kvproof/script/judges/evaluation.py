@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from kvproof.guest.protocol.life import Evaluation, EvaluationBegins
+from kvproof.guest.protocol.life import Evaluation, EvaluationBegins, Figure
 from kvproof.model.passing import Pass
 from kvproof.script.judges import lives, metrics
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, some
@@ -17,7 +17,6 @@ from kvproof.script.trial import Trial
 _ROUNDING = 1e-5  # of sums of float32 in another order
 _NARROW_ROUNDING = 2.0**-7
 _SMALL = 1e-3  # a metric that is off by less gets a warning
-_EARLY = 1 / 3  # of the ranks' run; one device takes N times the steps, so it is not waited for beyond that
 
 
 def has_evaluated(ranks: Sequence[Trace]) -> bool:
@@ -30,21 +29,24 @@ def not_reached(ranks: Sequence[Trace]) -> Finding:
     return lives.not_reached(ranks, "evaluate", "a shorter interval between evaluations")
 
 
-def _wanted(ranks: Sequence[Trace]) -> int:
-    """Return how many evaluations are compared."""
-    steps = [steps for steps, _ in lives.moments(ranks[0], Evaluation)]
-    first = next(filter(None, steps), 0)
-    early = len(ranks[0].steps) * (1 if ranks[0].ending.how == "returned" else _EARLY)
-    return sum(each <= max(first, early) for each in steps)
+def _wanted(ranks: Sequence[Trace]) -> list[tuple[int, Evaluation]]:
+    """Return the evaluations that are compared, each with the number of steps before it."""
+    found = list(lives.moments(ranks[0], Evaluation))
+    first = next((steps for steps, _ in found if steps), 0)
+    return [(steps, event) for steps, event in found if steps <= max(first, lives.EARLY_STEPS)]
+
+
+def _by_name(trace: Trace) -> dict[str, Evaluation]:
+    return {event.name: event for event in trace.of(Evaluation)}
 
 
 def on_one_device(run: LifeRun, ranks: Sequence[Trace], weights: str = "take") -> LifeRun:
     """Return the run in which one device evaluates with the ranks' weights, and which comes to their first save."""
-    wanted, saves = _wanted(ranks), weights == "take" and bool(lives.saves(ranks))
+    wanted, saves = {event.name for _, event in _wanted(ranks)}, weights == "take" and bool(lives.saves(ranks))
 
     def until(traces: Sequence[Trace]) -> bool:
         has_saved = any(steps < len(traces[0].steps) for steps in lives.saves(traces)) if saves else True
-        return has_saved and len(traces[0].of(Evaluation)) >= wanted
+        return has_saved and wanted <= _by_name(traces[0]).keys()
 
     life = replace(run.life, weights=weights, folder=run.name)
     name, share = f"{run.name}, one device, {weights}", run.share * run.devices
@@ -109,12 +111,12 @@ class _Round:
 
 
 def _rounds(ranks: Sequence[Trace], one: Trace) -> list[_Round]:
-    by_rank = [list(lives.moments(rank, Evaluation)) for rank in ranks]
-    rounds = []
-    for (steps, first), own in zip(by_rank[0][: _wanted(ranks)], one.of(Evaluation), strict=False):
-        others = [event for rank in by_rank[1:] for at, event in rank if at == steps]
-        rounds.append(_Round(steps, [first, *others], own, len(ranks)))
-    return rounds
+    on_others = [moment for rank in ranks[1:] for moment in lives.moments(rank, Evaluation)]
+    return [
+        _Round(steps, [first, *(event for at, event in on_others if at == steps)], alone, len(ranks))
+        for steps, first in _wanted(ranks)
+        if (alone := _by_name(one).get(first.name))
+    ]
 
 
 def _probes_a_training_batch(rank: Trace, turn: _Round) -> bool:
@@ -125,8 +127,9 @@ def _probes_a_training_batch(rank: Trace, turn: _Round) -> bool:
 def _moved_by(one: Trace, other: Trace) -> set[metrics.Slot]:
     """Return the figures that differ between two runs, in the evaluations up to which they had trained alike."""
     found: set[metrics.Slot] = set()
-    for (steps, first), (_, second) in zip(*(lives.moments(each, Evaluation) for each in (one, other)), strict=False):
-        if list(map(lives.losses, one.steps[:steps])) == list(map(lives.losses, other.steps[:steps])):
+    for steps, first in lives.moments(one, Evaluation):
+        second = _by_name(other).get(first.name)
+        if second and list(map(lives.losses, one.steps[:steps])) == list(map(lives.losses, other.steps[:steps])):
             found |= metrics.moved(first, second)
     return found
 
@@ -180,17 +183,22 @@ def _finding(turn: _Round, wrong: list[Metric]) -> Finding:
 
 
 def _compare(ranks: Sequence[Trace], one: Trace, chosen: set[metrics.Slot]) -> Iterator[Outcome]:
+    earlier: list[Figure] = []
     for number, turn in enumerate(_rounds(ranks, one)):
         found = metrics.among(chosen, turn.parts[0], turn.one, is_first=not number)
+        # The best value so far may stem from evaluations in between, for which one device had its own weights.
+        repeats = [each for each in found if any(metrics.are_close(each.expected, old, 0.0) for old in earlier)]
+        found = [each for each in found if each not in repeats or each.agrees(turn.rounding)]
+        earlier += [each.expected for each in found]
         site = turn.parts[0].site
         if _probes_a_training_batch(ranks[0], turn):
             yield skipped(f"the model's call at {site} is on a training batch, and so is no evaluation")
-        elif not found and turn.steps:
+        elif not found:
             reason = "no number that rank 0 then prints, logs or saves, and one device does too, follows the weights"
-            yield skipped(f"the evaluation at {site} shows no metric: {reason}")
+            yield from [skipped(f"the evaluation at {site} shows no metric: {reason}")] if turn.steps else []
         elif not (wrong := _wrong(turn, found)):
             summary = "one device gives the same metrics for the ranks' weights"
-            yield Pass({"metrics": len(found), "evaluations": 1}, summary=summary) if found else skipped("")
+            yield Pass({"metrics": len(found), "evaluations": 1}, summary=summary)
         elif reason := turn.why_unlike:
             yield skipped(f"the metrics of the evaluation at {site} cannot be compared: {reason}")
         else:
@@ -223,8 +231,12 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         outcomes = [*_compare(ranks, one, chosen), Note("The ranks' buffers differ, so all evaluated with rank 0's.")]
     if _differ(outcomes):  # a figure that follows the training, or chance, is no metric of the evaluation
         control = replace(taking, name=f"{taking.name}, unsettled", life=replace(taking.life, unsettled=True))
-        for pair in zip(one.of(Evaluation), lives.ranks_of(trial, control)[0].of(Evaluation), strict=False):
-            chosen -= metrics.moved(*pair)
+        for name, event in _by_name(lives.ranks_of(trial, control)[0]).items():
+            if any(turn.one.name == name for turn in _rounds(ranks, one)):
+                chosen -= metrics.moved(_by_name(one)[name], event)
         outcomes = [*_compare(ranks, one, chosen), *(each for each in outcomes if isinstance(each, Note))]
-    said = [each for each in outcomes if not isinstance(each, Finding) or each.message]
-    yield from said or [not_reached(ranks)]
+    compared = {turn.one.name for turn in _rounds(ranks, one)}
+    for event in (event for event in ranks[0].of(Evaluation) if event.name.endswith(".0")):
+        if event.name not in compared:
+            yield skipped(f"one device did not come to the evaluation at {event.site}")
+    yield from outcomes or [not_reached(ranks)]

@@ -14,6 +14,7 @@ from kvproof.script.step import M, Step
 from kvproof.script.trial import Trial
 
 MOST_STEPS = 5000
+EARLY_STEPS = 400  # a run that repeats the way to a save or an evaluation goes no further, if it has the choice
 _SHORT_EPOCH_STEPS = 4
 
 
@@ -122,7 +123,6 @@ def shortened(trial: Trial) -> LifeRun | None:
 def reaching(trial: Trial, shows: Callable[[Sequence[Trace]], object]) -> tuple[LifeRun, list[Trace]]:
     """Return the natural run with its ranks, or one with short epochs if that is needed to show something."""
     run = natural(trial)
-    ranks = ranks_of(trial, run)
-    if not shows(ranks) and len(short_runs.training_passes(ranks[0])) == 1:
+    if not shows(ranks_of(trial, run)):
         run = shortened(trial) or run
     return run, ranks_of(trial, run)

@@ -40,13 +40,18 @@ def starts_an_epoch(rank: Trace, steps: int) -> bool:
     return any(use.training for use in rank.steps[steps].of(LoaderUse))
 
 
-def _choose(ranks: Sequence[Trace], words: Sequence[str]) -> int:
-    """A save in the middle of the run, and of an epoch, has the most to lose."""
+def saves_to_try(ranks: Sequence[Trace], words: Sequence[str]) -> list[int]:
+    """A save in the middle of the run, and of an epoch, has the most to lose.
+
+    A late one also has a best metric and a count of bad epochs to lose, and may be at an epoch's end.
+    """
     choices, files = resumable(ranks), written(ranks)
     if named := {steps for path, each in files.items() if _is_named(path, words) for steps in each}:
         choices = [steps for steps in choices if steps in named] or choices
-    choices = [steps for steps in choices if not starts_an_epoch(ranks[0], steps)] or choices
-    return min(choices, key=lambda steps: abs(steps - len(ranks[0].steps) / 2))
+    within = [steps for steps in choices if not starts_an_epoch(ranks[0], steps)]
+    middle = min(within or choices, key=lambda steps: abs(steps - min(len(ranks[0].steps), lives.EARLY_STEPS) / 2))
+    late = max([steps for steps in choices if steps not in within] or choices)
+    return [middle, late] if late != middle and late <= lives.EARLY_STEPS and short_runs.finished(ranks) else [middle]
 
 
 def held(rank: Trace) -> dict[int, Held]:
@@ -89,23 +94,25 @@ class Interruption:
             return enough or (taken > 0 and not self.anchor(ranks))
 
         life = Life(self.run.life.lengths, snapshots=list(range(STEPS_AFTER)))
-        run = replace(self.run, name=f"restart on {devices}", purpose=f"restarting on {devices}", devices=devices)
+        run = replace(self.run, name=f"restart at {self.last_save} on {devices}", purpose="restarting", devices=devices)
         steps = len(self.whole[0].steps) + 1 if devices == self.run.devices else 1
-        return lives.ranks_of(trial, replace(run, life=life, steps=steps, until=until, files="take", share=0.5))
+        return lives.ranks_of(trial, replace(run, life=life, steps=steps, until=until, files="take", share=0.4))
 
 
-def interrupt(trial: Trial, run: LifeRun, whole: list[Trace]) -> Interruption:
-    """Run up to a save and a few steps on. The restart on one device comes first, and may use the files up."""
-    last, saves = _choose(whole, trial.resume_with), sorted(lives.saves(whole))
+def interrupt(trial: Trial, run: LifeRun, whole: list[Trace], last: int, *, resizes: bool) -> Interruption:
+    """Run up to a save and a few steps on. A restart on one device comes first, and may use the files up."""
+    saves = sorted(lives.saves(whole))
     candidates = [steps for steps in saves if steps <= last][-_CANDIDATES:]
     snapshots = sorted({0, *(steps + more for steps in candidates for more in range(STEPS_AFTER))})
     steps = min(last + STEPS_AFTER, len(whole[0].steps), *(steps for steps in saves if steps > last))
-    run_up = replace(run, name="interrupted", purpose="up to a save", life=Life(run.life.lengths, snapshots=snapshots))
-    run_up = replace(run_up, steps=steps, files="leave", share=4.0)
+    life = Life(run.life.lengths, snapshots=snapshots)
+    run_up = replace(
+        run, name=f"up to {last}", purpose="up to a save", life=life, steps=steps, files="leave", share=4.0
+    )
     found = Interruption(run, whole, lives.ranks_of(trial, run_up), last)
-    if trial.baseline.steps:
+    if resizes and trial.baseline.steps:
         [alone] = found.restart(trial, 1)
         changed = {use.path for use in alone.of(FileUse) if use.how in ("write", "rename")}
         if alone.of(Save) or changed & written(found.ranks).keys():
-            found = replace(found, ranks=lives.ranks_of(trial, replace(run_up, name="interrupted again")))
+            found = replace(found, ranks=lives.ranks_of(trial, replace(run_up, name=f"{run_up.name} again")))
     return found

@@ -1,5 +1,6 @@
 """A restart from the files that the script saved goes on as the run does that was not interrupted."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -15,11 +16,14 @@ from kvproof.script.trial import Trial
 _HOW = "Give the arguments that make it resume, as in --resume-with '--resume out/last.pt'"
 
 
-def _interrupted(trial: Trial) -> Interruption | Finding:
+def _interruptions(trial: Trial) -> Iterator[Interruption | Finding]:
+    """Each leaves its files for the runs that come next, so restart from one before asking for another."""
     run, ranks = lives.reaching(trial, restarts.resumable)
-    if restarts.resumable(ranks):
-        return restarts.interrupt(trial, run, ranks)
-    return lives.not_reached(ranks, "save a checkpoint and train on", "a shorter interval between saves")
+    if not restarts.resumable(ranks):
+        yield lives.not_reached(ranks, "save a checkpoint and train on", "a shorter interval between saves")
+        return
+    for number, steps in enumerate(restarts.saves_to_try(ranks, trial.resume_with)):
+        yield restarts.interrupt(trial, run, ranks, steps, resizes=not number)
 
 
 def _line_of_load(restart: Sequence[Trace]) -> str:
@@ -52,16 +56,29 @@ def _crash(broken: Trace, where: str) -> Finding:
     return Finding("fail", "resume-crash", message, place(where, ending.site), pattern=pattern, output=broken.output)
 
 
-@lives.of_a_sound_start
-def judge(trial: Trial) -> Iterator[Outcome]:
-    if isinstance(cut := _interrupted(trial), Finding):
-        yield cut
-        return
+def _taken_an_older(cut: Interruption, restart: Sequence[Trace], anchor: int) -> Iterator[Finding]:
+    """A script that looks for its newest checkpoint may sort their numbers as text."""
+    series = {re.sub(r"\d+", "", path) for path, steps in cut.files_read(restart).items() if steps == anchor}
+    files = restarts.written(cut.ranks).items()
+    if newer := [max(steps) for path, steps in files if max(steps) > anchor and re.sub(r"\d+", "", path) in series]:
+        yield Finding(
+            "fail",
+            "position-lost",
+            "the restart takes an older checkpoint than the newest of its series",
+            _line_of_load(restart),
+            f"that of step {anchor}",
+            f"that of step {max(newer)}",
+            "sort the checkpoints by their numbers, and not by their names",
+        )
+
+
+def _judge_restart(trial: Trial, cut: Interruption) -> Iterator[Outcome]:
     restart = cut.restart(trial, trial.devices)
     if not (anchor := cut.anchor(restart)):
         yield _did_not_resume(trial, cut, restart)
         return
     moment = f"the save after step {anchor}"
+    yield from _taken_an_older(cut, restart, anchor)
     if broken := _broken(restart):
         yield _crash(broken, moment)
     elif not all(anchor in restarts.held(rank) for rank in cut.ranks):
@@ -71,18 +88,26 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         narrow = any("16" in kind for kind in trial.ranks[0].steps[0].precision)
         course = resumed_course.Course(cut, restart, anchor, narrow=narrow)
         outcomes = [*lost, *course.compare(has_its_state=all(isinstance(each, Pass) for each in lost))]
+        loaded = f"loaded at {line}" if (line := _line_of_load(restart)) else ""
         for each in outcomes:
-            if isinstance(each, Finding) and each.cause:
-                each = replace(each, where=place(moment, each.where, f"loaded at {_line_of_load(restart)}"))
-            yield each
+            yield replace(each, where=place(moment, each.where, loaded)) if isinstance(each, Finding) else each
         if cut.run.epoch_batches:
             yield Note("The save was reached with short epochs, so only the first steps of the restart were compared.")
 
 
 @lives.of_a_sound_start
+def judge(trial: Trial) -> Iterator[Outcome]:
+    for cut in _interruptions(trial):
+        outcomes = [cut] if isinstance(cut, Finding) else list(_judge_restart(trial, cut))
+        yield from outcomes
+        if any(isinstance(each, Finding) and each.verdict != "warn" for each in outcomes):
+            return
+
+
+@lives.of_a_sound_start
 def judge_resized(trial: Trial) -> Iterator[Outcome]:
     """Which rates and samples are right on another device count is the script's own choice."""
-    if isinstance(cut := _interrupted(trial), Finding):
+    if isinstance(cut := next(_interruptions(trial)), Finding):
         yield cut
         return
     if not trial.baseline.steps:

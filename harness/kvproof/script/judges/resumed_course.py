@@ -82,13 +82,19 @@ class Course:
     def _both_finished(self) -> bool:
         return short_runs.finished(self._onward) and short_runs.finished(self._restart)
 
+    @property
+    def _has_one_rate(self) -> bool:
+        steps = [step for step in self._onward[0].steps if not step.optimizer]
+        follows_metric = any(schedule.follows_metric for schedule in self._onward[0].of(Schedule))
+        return not follows_metric and all(step.rates == steps[0].rates for step in steps)
+
     def compare(self, *, has_its_state: bool) -> Iterator[Outcome]:
         apart = self._first(_apart)
         found = [*self._schedule(apart[0] if apart else math.inf), *self._samples(), *self._length(alike=not apart)]
         if has_its_state and not any(each.verdict == "fail" for each in found):
             found += self._draws_or_unknown(*apart) if apart else self._saves()
         yield from found
-        yield Pass({"steps": self._count}, summary=f"its next {self._count} steps have the same rates and samples")
+        yield Pass({"restarts": 1, "steps": self._count}, summary="it goes on with the same rates and samples")
         if not self._repeats:
             yield Note("Two runs of the script differ from each other, so a restart's losses were not compared.")
 
@@ -110,7 +116,7 @@ class Course:
             where = place(f"rank {rank}", next((each.site for each in step.of(Schedule)), ""))
             rates = _shown(_rates(step)), _shown(_rates(expected))
             yield Finding("fail", "schedule-lost", message, where, *rates, _SAVE_SCHEDULE)
-        elif reset and (not self._both_finished or any(s.follows_metric for s in self._restart[0].of(Schedule))):
+        elif reset and not (self._both_finished and self._has_one_rate):
             message = f"the scheduler does not go on from where it was, though no rate differs in {self._count} steps"
             values = f"{reset[0]} is {counts[reset[0]]:g}", f"{due.schedulers[reset[0]]:g}"
             yield Finding("warn", "schedule-lost", message, "", *values, _SAVE_SCHEDULE)
@@ -199,7 +205,8 @@ class Course:
         """A run that has forgotten its best metric saves a worse model over its best."""
         due, actual = lives.saves(self._onward), lives.saves(self._restart)
         known = {save.path for steps, each in due.items() if steps <= self._anchor for save in each if save.path}
-        for index in range(1, self._count + self._both_finished) if self._restart[0].of(EvaluationBegins) else ():
+        evaluated = {steps for steps, _ in lives.moments(self._restart[0], EvaluationBegins)}
+        for index in sorted(evaluated.intersection(range(1, self._count + self._both_finished))):
             kept = known - {save.path for save in due.get(self._anchor + index, [])}
             for save in (save for save in actual.get(index, []) if save.path in kept):
                 message = f"the restart overwrites {save.path.rpartition('/')[2]}, which the run that went on keeps"

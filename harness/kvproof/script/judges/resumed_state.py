@@ -123,7 +123,7 @@ def compare(ranks: Sequence[Trace], restart: Sequence[Trace], anchor: int) -> It
             "optimizer states": len(due.optimizer),
             "other tensors": len((due.used | due.copies).keys() & (actual.used | actual.copies).keys()),
         }
-        summary = f"a restart from the save after step {anchor} has the state of the run that went on"
+        summary = "a restart has the state of the run that went on"
         yield Pass(
             {kind: count for kind, count in compared.items() if count or kind == "weights"}, ("weights",), summary
         )

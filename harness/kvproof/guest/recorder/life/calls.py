@@ -33,6 +33,11 @@ class Calls:
         self._stepped[id(optimizer)] = self._stepped.get(id(optimizer), 0) + 1
         self._trains()
 
+    @property
+    def _in_first_steps(self) -> bool:
+        """Whether a call may be one of every step, though it has not been seen before."""
+        return max(self._stepped.values(), default=0) < 2
+
     def _trains(self) -> None:
         for listener in self.before_training:
             listener()
@@ -44,7 +49,8 @@ class Calls:
         if self._evaluates(module):
             return self.around_evaluation(lambda: original(module, *args, **kwargs), module, (args, kwargs))
         self.in_training[id(module)] = module
-        self._trains()
+        if torch.is_grad_enabled() or not self._in_first_steps:  # else it may be a part of an evaluation
+            self._trains()
         return original(module, *args, **kwargs)
 
     def _evaluates(self, module: Module) -> bool:
@@ -52,9 +58,9 @@ class Calls:
             return False
         if not (torch.is_grad_enabled() or module.training) and self._is_trained(module):
             return True
-        window, in_first_steps = self._observer.tape.window, max(self._stepped.values(), default=0) < 2
+        window = self._observer.tape.window
         place = (id(module), *((id(frame.f_code), frame.f_lineno) for frame in source_lines.frames()))
-        last, routine = self._seen.get(place, (window, in_first_steps))
+        last, routine = self._seen.get(place, (window, self._in_first_steps))
         if last < window:
             routine = window - last <= len(self._stepped)
         self._seen[place] = window, routine

@@ -45,14 +45,14 @@ class EvaluatedWeights:
 
     def __init__(self, observer: Observer) -> None:
         self._observer, self._life = observer, observer.plan.life
-        self._number = -1  # of the evaluation
+        self._evaluation = ""
         self._groups: dict[int, tuple[str, int]] = {}  # by module: the name of its tensors' file, and their fingerprint
         self._versions: collections.Counter[str] = collections.Counter()
         self._replaced: dict[int, tuple[Tensor, Tensor, int]] = {}  # a tensor, what it held, a digest of what it got
         self.lacking: list[str] = []
 
-    def begin(self) -> None:
-        self._number += 1
+    def begin(self, evaluation: str) -> None:
+        self._evaluation = evaluation
         self._groups, self._versions, self.lacking = {}, collections.Counter(), []
 
     def before_call(self, module: Module) -> bool:
@@ -67,7 +67,7 @@ class EvaluatedWeights:
         if not tensors or (key in self._groups and self._groups[key][1] == _fingerprint(tensors)):
             return False
         self._versions[kind] += 1
-        name = f"{self._number}.{kind}.{self._versions[kind]}"
+        name = f"{self._evaluation}.{kind}.{self._versions[kind]}"
         if self._life.weights == "keep":
             self._store(name, tensors)
         elif self._life.weights:

@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.utils.data import Subset
 
 from kvproof.guest.protocol.epochs import LoaderBatch
-from kvproof.guest.protocol.life import MOST_EVALUATIONS, Evaluation, EvaluationBegins
+from kvproof.guest.protocol.life import Evaluation, EvaluationBegins
 
 from .. import collectives, source_lines
 from ..epoch_listing import length_of
@@ -25,6 +25,7 @@ from .figures import Figures
 from .snapshots import generator_states
 
 _MOST_SAMPLES = 1 << 17
+_MOST_KINDS, _MOST_OF_A_KIND = 4, 3  # of evaluations that are logged, by the lines that lead to them
 
 
 def _keys(epoch: LoaderPass, parcel: Parcel) -> list[int]:
@@ -46,7 +47,8 @@ class Evaluations:
         self._observer, self._figures, self._at_start = observer, figures, at_start
         self._weights = EvaluatedWeights(observer)
         self._unsettle = observer.plan.life.unsettled
-        self._count = 0
+        self._kinds: dict[object, int] = {}  # how many of each have begun
+        self._is_evaluating = False
         self._current: Evaluation | None = None
         self._first: type | None = None  # the kind of model that the current one called first
         self._passes: list[LoaderPass] = []  # that have served it
@@ -70,7 +72,7 @@ class Evaluations:
             self._waiting = [*self._waiting[-16:], (epoch, parcel.digests, keys)]
 
     def _before_training(self) -> None:
-        self._waiting = []
+        self._waiting, self._is_evaluating = [], False
         self.wind_up()
         if self._unsettle:
             self._unsettle = False
@@ -87,23 +89,29 @@ class Evaluations:
             self._weights.end()
         self._observer.channel.send(event)
 
-    def _begin(self, module: Module) -> Evaluation:
+    def _begin(self, module: Module) -> Evaluation | None:
         self._at_start()
-        self._count += 1
+        self._observer.channel.send(EvaluationBegins(source_lines.site()))
+        kind = tuple(map(source_lines.place, source_lines.users_frames()))
+        count = self._kinds[kind] = self._kinds.get(kind, 0) + 1
+        number = list(self._kinds).index(kind)
+        if count > _MOST_OF_A_KIND or number >= _MOST_KINDS:
+            return None
+        name = f"{number}.{count - 1}"
         self._first, self._passes, self._places = type(module), [], set()
         self._figures.begin(self._has_batches_left)
-        self._weights.begin()
-        event = Evaluation(source_lines.site(), buffers=digest([local(each) for each in module.buffers()]))
-        self._observer.channel.send(EvaluationBegins(event.site))
-        return event
+        self._weights.begin(name)
+        return Evaluation(source_lines.site(), name, buffers=digest([local(each) for each in module.buffers()]))
 
     def _has_batches_left(self) -> bool:
         return any(epoch.held() is not None and not (epoch.ended or epoch.cut) for epoch in self._passes[-1:])
 
     def _call(self, call: Callable[[], Any], module: Module, arguments: Any) -> Any:
-        if self._current is None and self._count == MOST_EVALUATIONS:
+        if not self._is_evaluating:
+            self._is_evaluating, self._current = True, self._begin(module)
+        event = self._current
+        if event is None:
             return call()
-        event = self._current = self._current or self._begin(module)
         with self._observer.tape.paused():
             is_new = self._take_batches(event) | self._weights.before_call(module)
             first = next((each for each in tensors_in(arguments) if is_data(each)), None)
