@@ -12,6 +12,8 @@ from kvproof.guest.protocol.decisions import LinesRun
 from kvproof.script.judges.parting import Meeting, Meetings, Pair
 from kvproof.script.recording import Trace
 
+_RETURN = ""
+
 
 class Line(NamedTuple):
     site: str
@@ -60,7 +62,7 @@ class _Path:
             self.steps += item.what.endswith("step")
             return
         while self._stack and self._stack[-1].depth > item.depth:
-            self._stack.pop()
+            self._ways.setdefault(self._stack.pop().site, set()).add(_RETURN)
         if self._stack and self._stack[-1].depth == item.depth and (before := self._stack.pop()) != item:
             ways = self._ways.setdefault(before.site, set())
             if alone and ways and item.site not in ways:

@@ -125,18 +125,19 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         yield skipped("another check has found that the ranks part")
         return
     run = natural(trial)
-    found = _ending(trial, run)
-    if found and found.verdict != "skip":
-        yield found
+    if broken := _ending(trial, run):
+        yield broken
+        if broken.verdict == "skip":
+            yield from (each for each in provocations.judge(trial, run) if isinstance(each, Finding))
         return
-    short = None if found else lives.shortened(trial)
-    found = found or (_ending(trial, short) if short else None)
-    if not found or found.verdict == "skip":
-        found = _skipping(trial, run) or found
-    if found:
-        yield found
-        if found.verdict != "skip":
+    short = lives.shortened(trial)
+    if short and (broken := _ending(trial, short)):
+        yield broken
+        if broken.verdict != "skip":
             return
-    is_whole = short is not None and not found
-    yield from _agreement(ranks_of(trial, run), ranks_of(trial, short) if short and is_whole else [])
-    yield from provocations.judge(trial, short if short and is_whole else run)
+        short = None
+    if skipping := _skipping(trial, run):
+        yield skipping
+        return
+    yield from _agreement(ranks_of(trial, run), ranks_of(trial, short) if short else [])
+    yield from provocations.judge(trial, short or run)
