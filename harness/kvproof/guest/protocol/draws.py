@@ -68,3 +68,4 @@ class BatchDraws(Message):
     streams: bool = False
     samples: list[int] = field(default_factory=list)  # digests, before collation
     draws: list[Draws] = field(default_factory=list)
+    stale: bool = False  # the worker is persistent, and the script has changed its dataset since it started

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler, Subset, SubsetR
 from kvproof.guest.protocol import epochs
 from kvproof.guest.protocol.script import Plan, Progress
 
+from . import stale_workers
 from .channel import Channel
 from .loader_pass import LoaderPass
 from .tally import Tally
@@ -219,7 +220,8 @@ def describe(epoch: LoaderPass, dataset: int, number: int, plan: Plan, channel: 
         served=list(epoch.digests),
     )
     try:
-        (_list_stream if epoch.streams else _list_indexed)(epoch, found, plan, channel)
+        with stale_workers.own_reading(epoch.loader):
+            (_list_stream if epoch.streams else _list_indexed)(epoch, found, plan, channel)
     except Exception as error:  # the script's sampler or stream, at a point that training has not reached
         found.problem = _described(error)
     return found

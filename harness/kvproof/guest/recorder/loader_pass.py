@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from kvproof.guest.protocol.draws import BatchDraws, Draws
 
+from . import stale_workers
 from .tally import Tally
 from .tensors import digest, row_digests, tensors_in, unwatched
 
@@ -47,6 +48,7 @@ class LoaderPass:
         self.source = source  # as in a LoaderBatch
         self.lock = threading.RLock()  # a thread of the script's may draw while the epoch is being listed
         self.threaded = False
+        self._stale = stale_workers.are_stale(loader)
         self.iterator: Any = None
         self.remaining: Any = None  # the sampler's iterator; persistent workers share `iterator` between epochs
         self.indices: list[Any] = []  # each batch's, as the sampler gave them
@@ -86,7 +88,7 @@ class LoaderPass:
         """Describe the random draws that went into one of the first batches."""
         if not parcel.draws or self.evaluates or self.batches > _BATCHES_WITH_DRAWS:
             return None
-        return BatchDraws(*self.source, parcel.worker, self.streams, parcel.digests, parcel.draws)
+        return BatchDraws(*self.source, parcel.worker, self.streams, parcel.digests, parcel.draws, self._stale)
 
     def _note_worker(self, parcel: Parcel) -> None:
         served = self.by_worker[parcel.worker]

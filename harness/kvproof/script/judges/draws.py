@@ -125,6 +125,7 @@ def _between(ranks: tuple[int, int], own: list[_Drawn], others: list[_Drawn], *,
     pairs = [(each, by_state[each.state]) for each in own if each.state in by_state]
     kinds = [_sharing(*pair) for pair in pairs]
     shared = [pair for pair, kind in zip(pairs, kinds, strict=True) if kind == "noise"]
+    aligned = sum(one.line.numbers == other.line.numbers for one, other in pairs)
     who, site = f"ranks {ranks[0]} and {ranks[1]}", own[0].line.site
     if 2 * kinds.count("dropout") > len(shared):  # a short mask may look like anything
         yield Note("The ranks draw the same dropout masks, for different samples. That is common, and mostly harmless.")
@@ -140,7 +141,7 @@ def _between(ranks: tuple[int, int], own: list[_Drawn], others: list[_Drawn], *,
             "other numbers for each sample, as on one device",
             SEED_BY_RANK,
         )
-    elif len(pairs) < _FEWEST_STEPS <= len(own) and all(map(_is_whole_noise, own)):
+    elif aligned < _FEWEST_STEPS <= len(own) and all(map(_is_whole_noise, own)):
         seeds = {each.line.seeds[0] for each in (*own, *others)}
         if len(seeds) == 1:
             yield Finding(

@@ -17,7 +17,7 @@ _SMALLEST_SHARE = 1 / 4  # of a reader's draws; samples that take unequal number
 _SEED_WORKERS = "seed each worker's generators from get_worker_info().seed, which differs by worker and by epoch"
 
 
-@dataclass
+@dataclass(eq=False)
 class _Reader:
     """What one line drew in one process, in one epoch."""
 
@@ -60,7 +60,7 @@ def _for_each_sample(batch: BatchDraws, line: Draws) -> bool:
 
 
 def _readers(trial: Trial) -> Iterator[list[_Reader]]:
-    """Yield the readers of each line that draws for the samples of a training loader."""
+    """Yield the readers of each line that draws in a training loader."""
     lines: dict[object, dict[tuple[int, int, int], _Reader]] = defaultdict(dict)
     for number, rank in enumerate(trial.ranks):
         training = {(use.site, use.loader, use.epoch) for use in rank.of(LoaderUse) if use.training}
@@ -70,9 +70,46 @@ def _readers(trial: Trial) -> Iterator[list[_Reader]]:
                 key = (number, batch.worker, batch.epoch + batch.loader)  # a dataset may be built anew for each epoch
                 readers.setdefault(key, _Reader(*key)).batches.append((batch, line))
     for readers in lines.values():
-        fits = [_for_each_sample(*each) for reader in readers.values() for each in reader.batches]
-        if 2 * sum(fits) > len(fits) and not any(reader.is_keyed for reader in readers.values()):
-            yield list(readers.values())
+        yield list(readers.values())
+
+
+def _never_told(readers: list[_Reader]) -> Iterator[Finding]:
+    """Find persistent workers that go on with the first epoch's seed, though the script has set another."""
+    first = [reader for reader in readers if reader.epoch == readers[0].epoch]
+    states = {state for reader in first for state in reader.states}
+    for reader in readers:
+        batch, line = reader.batches[0]
+        if batch.streams:
+            again = any(each.batches[0][0].samples == batch.samples for each in first)
+        else:
+            again = 2 * len(reader.samples & set().union(*(each.samples for each in first))) >= len(reader.samples)
+        if batch.stale and reader not in first and again and (old := len(states & set(reader.states))):
+            yield Finding(
+                "fail",
+                "repeated-draws",
+                f"epoch {reader.epoch} makes the random draws of the first again, in {reader.name}",
+                place(f"epoch {reader.epoch}", line.site),
+                f"{old} of {len(set(reader.states))} draws are the same",
+                "new draws in each epoch",
+                "persistent workers keep their copy of the dataset, and never see the epoch that is set on it: "
+                "keep that in shared memory, or turn persistent_workers off",
+            )
+            return
+
+
+def _one_for_all(readers: list[_Reader]) -> Iterator[Finding]:
+    reader = readers[0]
+    line = reader.batches[0][1]
+    if len(reader.samples) > FEW and len(reader.states) > FEW and all(len(set(each.states)) == 1 for each in readers):
+        yield Finding(
+            "warn",
+            "repeated-draws",
+            "every sample gets the same random draw",
+            place(f"epoch {reader.epoch}", line.site),
+            f"one draw, {len(reader.states)} times in {reader.name}",
+            "other draws for each sample",
+            "a generator is seeded anew for each sample, with one seed: seed it once, or by the sample and the epoch",
+        )
 
 
 def _compare(one: _Reader, other: _Reader, *, alike: bool) -> Iterator[Outcome]:
@@ -104,6 +141,13 @@ def _compare(one: _Reader, other: _Reader, *, alike: bool) -> Iterator[Outcome]:
 def judge(trial: Trial) -> Iterator[Outcome]:
     alike = seeded_alike(trial)
     for readers in _readers(trial):
+        yield from _never_told(readers)
+        fits = [_for_each_sample(*each) for reader in readers for each in reader.batches]
+        if 2 * sum(fits) <= len(fits):
+            continue
+        if any(reader.is_keyed for reader in readers):
+            yield from _one_for_all(readers)
+            continue
         holders: dict[int, set[int]] = defaultdict(set)  # by state or seed
         for position, reader in enumerate(readers):
             for value in (*reader.states, *reader.seeds):

@@ -13,7 +13,7 @@ def draws():
     random.seed(1)
     numpy.random.seed(1)
     own = numpy.random.default_rng(1)
-    values = [random.gauss(0, 1), random.Random(2).sample(range(9), 3), numpy.random.rand(), own.choice(9).item()]
+    values = [random.gauss(0, 1), random.Random(2).sample(range(9), 3), numpy.random.rand(), int(own.choice(9))]
     return [*values, numpy.random.RandomState(3).randint(9), pickle.loads(pickle.dumps(own)).random()]
 
 
