@@ -16,6 +16,7 @@ from kvproof.model.record import WORST_FIRST, Result, Verdict
 from kvproof.script.judges import (
     checkpoints,
     completion,
+    cut_epoch,
     data,
     decisions,
     evaluation,
@@ -36,7 +37,7 @@ from kvproof.script.trial import Trial
 
 COMPLETION = "protocol.completion"
 JUDGES: dict[str, Callable[[Trial], Iterator[Outcome]]] = {
-    COMPLETION: decisions.naming(completion.judge),
+    COMPLETION: cut_epoch.excusing(decisions.naming(completion.judge)),
     "init.once": lifecycle.judge,
     "replicas.start": replicas.judge_start,
     "replicas.drift": replicas.judge_drift,

@@ -74,7 +74,7 @@ def test_the_verdict_and_the_cause_are_right(name, spelling, shared, tmp_path):
         pytest.skip(f"{python} has no {case['needs']}")
     (tmp_path / "train.py").write_text(text if spelling == "written" else respelled(text))
     options = {key: case[key] for key in ("cpu", "arguments", "resume_with") if key in case}
-    if not (case.get("long_runs") or "KVPROOF_CORPUS" in os.environ):
+    if not case.get("long_runs", "KVPROOF_CORPUS" in os.environ):
         options["reach_s"] = 0
     devices, steps = list(map(int, DEVICES.split(","))), max(int(STEPS), case.get("steps", 0))
     record = run_checks(

@@ -78,12 +78,20 @@ GOES_FIRST = [[1, 3, 4, 5, BARRIER], [1, 2, BARRIER, 3, 4]]
     ("one", "other", "line"),
     [
         ([*BATCH, 10, 11, 12, 13, *BATCH, 10], [*BATCH * 3, 10], 12),
+        ([*BATCH, 10, 11, 12, 13, *BATCH * 3], BATCH * 4, 12),
         ([*GOES_FIRST[0], *BATCH, 20, 21, 22, 23, 30, BARRIER], [*GOES_FIRST[1], *BATCH, 20, 22, *BATCH], 22),
         ([*BATCH, 20, 21, *BATCH, 20, 21, 22, 30, BARRIER], [*BATCH, 20, *BATCH, 20, *BATCH], 21),
         ([*BATCH, 20, (3, 2), (5, 2), BARRIER], [*BATCH, 20, (3, 2), (4, 2), 20, *BATCH], 3),
         ([9, *STEP, (3, 2), (4, 2), 9, *STEP, (3, 2), (4, 2), (5, 2), 9, BARRIER], [9, *[*STEP, (3, 2), 9] * 3], 4),
     ],
-    ids=["continue", "after-harmless-blocks", "break-in-a-block-of-rank-0", "return", "flag-for-a-library"],
+    ids=[
+        "continue",
+        "continue-and-stopped",
+        "after-harmless-blocks",
+        "break-in-a-block-of-rank-0",
+        "return",
+        "flag-for-a-library",
+    ],
 )
 def test_the_deciding_line_is_found(one, other, line):
     for ranks in ([rank(*one), rank(*other)], [rank(*other), rank(*one)]):

@@ -105,19 +105,21 @@ class _Walk:
 
     def decision(self) -> Decision | None:
         one, other = self._paths
+        apart = False  # at the last line that both ran. Ranks that were stopped at one step end level all the same
         while (one.next or other.next) and not self._have_clashed():
             if one.next != other.next:
                 if self._branch is None:
                     return None
                 self._detour(self._branch)
                 continue
-            if len(one.met) == len(other.met):
+            apart = len(one.met) != len(other.met)
+            if not apart:
                 self._open = None
             if isinstance(one.next, Line):
                 self._branch = one.next
             one.advance(alone=False)
             other.advance(alone=False)
-        return self._open if self._have_clashed() or len(one.met) != len(other.met) else None
+        return self._open if apart or self._have_clashed() or len(one.met) != len(other.met) else None
 
     def _detour(self, branch: Line) -> None:
         one, other = paths = self._paths

@@ -52,7 +52,8 @@ def ranks_of(trial: Trial, run: LifeRun) -> list[Trace]:
 def _obstacle(trial: Trial) -> str:
     if trial.no_lives:
         return trial.no_lives
-    if completion.obstacle(trial) or not trial.in_step:
+    found = completion.obstacle(trial)  # an open one came after an early end of the first epoch
+    if (found and not found.unjudged) or not trial.in_step:
         return "the ranks do not get through their first steps"
     return "the ranks' weights differ" if replicas.first_split(trial, "weights") else ""
 
