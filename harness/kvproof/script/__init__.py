@@ -23,6 +23,9 @@ class _Options(TypedDict, total=False):
     allow_writes: bool
     allow_unprotected: bool
     deadline_s: float
+    epochs: int | None
+    resume_with: str | Sequence[object] | None
+    reach_s: float
     intended: Mapping[str, str] | None
     out: str | os.PathLike[str] | None
 
@@ -40,6 +43,9 @@ def check(
     allow_writes: bool = False,
     allow_unprotected: bool = False,
     deadline_s: float = DEFAULTS.deadline_s,
+    epochs: int | None = None,
+    resume_with: str | Sequence[object] | None = None,
+    reach_s: float = DEFAULTS.reach_s,
     intended: Mapping[str, str] | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> RunRecord:
@@ -60,6 +66,9 @@ def check(
         allow_writes=allow_writes,
         allow_unprotected=allow_unprotected,
         deadline_s=deadline_s,
+        epochs=epochs,
+        resume_with=resume_with,
+        reach_s=reach_s,
         intended=intended,
         out=out,
     )
@@ -72,6 +81,10 @@ def check_command(command: str, **options: Unpack[_Options]) -> RunRecord:
     return _check("", command=command, **options)
 
 
+def _words(given: Sequence[object]) -> list[str]:
+    return shlex.split(given) if isinstance(given, str) else list(map(str, given))
+
+
 def _check(script: str, *, module: bool = False, command: str | None = None, **given: Unpack[_Options]) -> RunRecord:
     from kvproof.report import publish, retract
     from kvproof.script.interpreter import Interpreter
@@ -80,14 +93,14 @@ def _check(script: str, *, module: bool = False, command: str | None = None, **g
     python, devices = given.get("python"), given.get("devices", DEFAULTS.devices)
     options = read_script_keywords(
         command=command,
+        resume_with=shlex.join(_words(given.get("resume_with") or ())) or None,
         python=None if python is None else os.fspath(python),
         devices=devices if isinstance(devices, int | str) else list(devices),
         intended={cause: str(why).strip() or "intended" for cause, why in (given.get("intended") or {}).items()},
-        **{key: given.get(key) for key in ("steps", "seed", "deadline_s")},
+        **{key: given.get(key) for key in ("steps", "seed", "deadline_s", "epochs", "reach_s")},
         **{key: bool(given.get(key)) for key in ("cpu", "allow_writes", "allow_unprotected")},
     )
-    arguments, out = given.get("arguments", ()), given.get("out")
-    words = shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments))
+    words, out = _words(given.get("arguments", ())), given.get("out")
     request = Request(script=script, module=module, arguments=words, **options)
     if out is not None:
         retract(Path(out))

@@ -120,6 +120,12 @@ def _is_whole_noise(drawn: _Drawn) -> bool:
     return whole and bool(uses) and not _is_dropout(line, uses[:1])
 
 
+def has_noise(trial: Trial) -> bool:
+    """Say whether the steps draw noise or masks for their samples, and not just dropout or an augmentation."""
+    lines = _lines(trial.ranks[0], trial.together).values()
+    return any(len(drawn) >= _FEWEST_STEPS and all(map(_is_whole_noise, drawn)) for drawn in lines)
+
+
 def _between(ranks: tuple[int, int], own: list[_Drawn], others: list[_Drawn], *, alike: bool) -> Iterator[Outcome]:
     by_state = {each.state: each for each in others}
     pairs = [(each, by_state[each.state]) for each in own if each.state in by_state]

@@ -85,8 +85,7 @@ def _judge_restart(trial: Trial, cut: Interruption) -> Iterator[Outcome]:
         yield skipped(f"the restart took {moment}, whose state was not kept. Name a later file in --resume-with")
     else:
         lost = list(resumed_state.compare(cut.ranks, restart, anchor))
-        narrow = any("16" in kind for kind in trial.ranks[0].steps[0].precision)
-        course = resumed_course.Course(cut, restart, anchor, narrow=narrow)
+        course = resumed_course.Course(trial, cut, restart, anchor)
         outcomes = [*lost, *course.compare(has_its_state=all(isinstance(each, Pass) for each in lost))]
         loaded = f"loaded at {line}" if (line := _line_of_load(restart)) else ""
         for each in outcomes:

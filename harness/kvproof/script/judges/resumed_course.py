@@ -8,11 +8,12 @@ from kvproof.guest.protocol.epochs import LoaderBatch
 from kvproof.guest.protocol.life import Chance, EvaluationBegins
 from kvproof.guest.protocol.schedules import Schedule
 from kvproof.model.passing import Pass
-from kvproof.script.judges import lives, restarts, short_runs
+from kvproof.script.judges import draws, lives, restarts, short_runs
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, some
 from kvproof.script.judges.metrics import relative_gap
 from kvproof.script.judges.restarts import Interruption
 from kvproof.script.recording import Step, Trace
+from kvproof.script.trial import Trial
 
 _ROUNDING = 1e-6
 _JUMP, _NARROW_JUMP = 1e-4, 2e-2  # of a loss in one step: rounding builds up more slowly
@@ -60,9 +61,9 @@ def _where(index: int, rank: int) -> str:
 
 
 class Course:
-    def __init__(self, cut: Interruption, restart: Sequence[Trace], anchor: int, *, narrow: bool) -> None:
-        self._cut, self._restart, self._anchor = cut, restart, anchor
-        self._jump = _NARROW_JUMP if narrow else _JUMP
+    def __init__(self, trial: Trial, cut: Interruption, restart: Sequence[Trace], anchor: int) -> None:
+        self._trial, self._cut, self._restart, self._anchor = trial, cut, restart, anchor
+        self._jump = _NARROW_JUMP if any("16" in kind for kind in trial.ranks[0].steps[0].precision) else _JUMP
         twice = zip(cut.whole, cut.ranks, strict=True)
         # Where the script does not repeat itself, only the interrupted run knows what should have come.
         self._repeats = not any(any(map(_apart, one.steps, other.steps)) for one, other in twice)
@@ -194,7 +195,8 @@ class Course:
             replays = any(_generators(actual)[at] == at_first[at] for at in drawn)
             what = f"those of update {index + 1} again" if replays else "not those that were due"
             message = f"the restart's random draws are {what}"
-            yield Finding("warn", "random-state-lost", message, where, *losses, _SAVE_GENERATORS)
+            found = Finding("warn", "random-state-lost", message, where, *losses, _SAVE_GENERATORS)
+            yield replace(found, verdict="fail") if replays and draws.has_noise(self._trial) else found
         else:
             message = f"the restart's loss is {gap:.2%} off, with the same weights, rates and samples before it"
             remedy = "something else is not saved: a counter that the loss depends on, a normaliser, or a generator"
