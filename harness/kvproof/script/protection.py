@@ -18,6 +18,10 @@ class Protection:
         self.read_only, self.in_shared_memory = found.read_only, found.in_shared_memory
 
     @property
+    def is_the_kernels(self) -> bool:
+        return self.kind in ("overlay", "landlock")
+
+    @property
     def _lacking(self) -> str:
         names = {"overlay": "no overlay", "landlock": "no Landlock"}
         return " and ".join(f"{names[kind]} ({problem})" for kind, problem in self.problems.items())

@@ -11,9 +11,10 @@ from pathlib import Path
 from kvproof.execution.message_router import Delivery
 from kvproof.execution.removal import remove_tree
 from kvproof.guest.protocol.script import Change, Plan
-from kvproof.script import launch
+from kvproof.script import launch, old_checkpoints
 from kvproof.script.interpreter import Interpreter
 from kvproof.script.job import Job
+from kvproof.script.judges.finding import some
 from kvproof.script.judges.lives import LifeRun
 from kvproof.script.lockstep import Lockstep
 from kvproof.script.progress import Progress
@@ -40,12 +41,13 @@ class ScriptRunner:
         self._launch_one = self._launch_several = "command" if request.command else "ranks"
         self._shown_cards, self._cards_for_libraries = 0, False
         self._began = time.time() - 1  # a file system's clock is coarse
+        self._hidden: list[str] = []
         self.runs = 0  # of the script; the ranks of one job count as one
 
     def find_baseline(self) -> Trace:
         """Run the script on one device. If it will not train so, try it with more cards to count."""
         request, self._shown_cards, self._cards_for_libraries = self._request, 0, False
-        first = self.run_baseline(request.steps)
+        first = self._afresh(self.run_baseline(request.steps))
         if first.steps or first.ending.how == "late" or not (request.cpu or self._interpreter.cards):
             return first
         self._shown_cards = max(request.devices)
@@ -57,6 +59,15 @@ class ScriptRunner:
             return third
         self._cards_for_libraries = False
         return first
+
+    def _afresh(self, baseline: Trace) -> Trace:
+        """If the script resumes from files that it finds, return its run without them, provided that it trains so."""
+        if self._interpreter.protection.is_the_kernels and not self._hidden:
+            for self._hidden in old_checkpoints.ways_to_hide(baseline, self._request.arguments):
+                if (again := self.run_baseline(self._request.steps)).steps and not again.happened("resumes"):
+                    return again
+            self._hidden = []
+        return baseline
 
     def run_baseline(self, steps: int, *, patient: bool = False) -> Trace:
         plan = replace(self._plan("baseline", "baseline"), steps=steps, patient=patient)
@@ -113,7 +124,7 @@ class ScriptRunner:
         )
 
     def _why_no_lives(self) -> str:
-        if self._interpreter.protection.kind in ("off", "redirection"):
+        if not self._interpreter.protection.is_the_kernels:
             return "a long run would overwrite your checkpoints, so it is made only where the kernel holds writes back"
         return "" if self._request.reach_s else "--reach is 0"
 
@@ -178,6 +189,7 @@ class ScriptRunner:
             shown_cards=self._shown_cards if plan.world == 1 else 0,
             cards_for_libraries=self._cards_for_libraries,
             position=position,
+            hidden=self._hidden,
         )
         if plan.launch != "ranks":
             variables = launch.variables_for_launcher(world=plan.world)
@@ -198,6 +210,9 @@ class ScriptRunner:
         """Return those that no process can notice by itself."""
         made = [f"its random generators started from --seed {plan.seed}, differently on each rank"]
         made += launch.changes(os.environ, as_ranks=plan.launch == "ranks")
+        if plan.hidden:
+            hidden = some(map(os.path.relpath, plan.hidden))
+            made.append(f"an earlier run's {hidden} was hidden from it, so that it starts from its first step")
         if plan.shown_cards:
             made.append(f"on one device it counted {plan.shown_cards} cards, since it does not train with fewer")
         if plan.cards_for_libraries:

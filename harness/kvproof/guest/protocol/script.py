@@ -99,6 +99,7 @@ class Plan(Message):
     rescale_after: int = 0  # in that probe, the scale is lowered after so many of the scaler's iterations
     patient: bool = False  # the samples are read at length, since a quick look did not settle which rank has which
     life: Life = field(default_factory=Life)
+    hidden: list[str] = field(default_factory=list)  # an earlier run's checkpoints, which it is not to find
     takes_files: bool = False  # it starts on what the last job of its name wrote
     leaves_files: bool = False  # for the next run
 

@@ -25,6 +25,7 @@ from . import (
     life,
     lightning_setup,
     no_cards,
+    old_checkpoints,
     preload,
     source_lines,
 )
@@ -68,6 +69,8 @@ class _Recorder:
         self._children = Children(observer)
         self.endings = Endings(observer, self._wind_up)
         self.heartbeat = Heartbeat(observer.channel, lambda: observer.operations)
+        if plan.role == "baseline":
+            old_checkpoints.watch(observer)
         libraries.adapt(plan)
         lightning_setup.adapt(plan)
         flex_attention.unfuse(observer.tape, any_device=plan.cpu)

@@ -45,6 +45,7 @@ class _ScriptServer(ForkServer):
         from . import process
 
         plan = replace(plan, shelter=self._sandbox.enter(plan.name))
+        self._sandbox.hide([] if plan.takes_files else plan.hidden)
         if not plan.cpu:
             plan = replace(plan, cards=list(self._census.cards), cards_problem=self._census.problem)
         process.run(plan)

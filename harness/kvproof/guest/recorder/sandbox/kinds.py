@@ -53,6 +53,13 @@ class Sandbox:
         shelter.apply(needed)
         return needed
 
+    def hide(self, paths: list[str]) -> None:
+        """Take these out of the view that this process has entered. Only where the kernel guards the real ones."""
+        for path in paths if self.kind in ("overlay", "landlock") else ():
+            shutil.rmtree(path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                os.remove(path)
+
     def _enter(self, group: str) -> Shelter:
         _use_for_temporary_files(self._folders[group] / "tmp")
         return Shelter()
