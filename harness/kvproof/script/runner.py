@@ -63,7 +63,8 @@ class ScriptRunner:
     def _afresh(self, baseline: Trace) -> Trace:
         """If the script resumes from files that it finds, return its run without them, provided that it trains so."""
         if self._interpreter.protection.is_the_kernels and not self._hidden:
-            for self._hidden in old_checkpoints.ways_to_hide(baseline, self._request.arguments):
+            for paths in old_checkpoints.ways_to_hide(baseline, self._request.arguments):
+                self._hidden = paths
                 if (again := self.run_baseline(self._request.steps)).steps and not again.happened("resumes"):
                     return again
             self._hidden = []

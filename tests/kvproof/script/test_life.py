@@ -2,7 +2,6 @@
 
 import select
 import socket
-import subprocess
 
 import pytest
 
@@ -56,20 +55,6 @@ def test_a_restart_that_ignores_its_arguments_is_an_error(check):
         "error",
         "resume-not-judged",
     )
-
-
-def test_an_earlier_runs_checkpoint_is_hidden_and_left_as_it_was(check, python, project):
-    stateful = "import torch; torch.save({'optimizer': torch.optim.SGD([torch.ones(1)]).state_dict()}, 'last.pt')"
-    subprocess.run([python, "-c", stateful], check=True, timeout=120)
-    before = (project / "last.pt").read_bytes()
-    first = ('"net": net, "optimizer": optimizer', '"optimizer": optimizer, "net": net')
-    try:
-        record = check(RESUMED, first)
-        assert (project / "last.pt").read_bytes() == before
-    finally:
-        (project / "last.pt").unlink()
-    assert result(record, "resume.same").verdict == "pass"
-    assert any("last.pt was hidden" in change for change in changes(record))
 
 
 def test_a_long_run_uploads_nothing(check):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import linecache
 import multiprocessing
 import os
@@ -21,14 +22,15 @@ from .patching import wrap
 
 # How the recorder's own code hands a call of the script's on to compiled code, which raises with no frame of its own.
 _PASSES_ON = re.compile(r"\b(original|operator|function|redispatch|_op_dk|wait|to)\(")
+_IN_PLACE_OF_THE_SYSTEM = tuple(os.path.join(source_lines.RECORDER, name) for name in ("sandbox", "life/outbound.py"))
 
 
 def _is_ours(error: BaseException, frames: traceback.StackSummary) -> bool:
     if not frames or isinstance(error, (StopIteration, SystemExit, KeyboardInterrupt, MemoryError)):
         return False
     file, line = frames[-1].filename, frames[-1].lineno or 0
-    stands_for_files = isinstance(error, OSError) and file.startswith(os.path.join(source_lines.RECORDER, "sandbox"))
-    is_recorder = file.startswith(source_lines.RECORDER) and not stands_for_files
+    stands_for_the_system = isinstance(error, OSError) and file.startswith(_IN_PLACE_OF_THE_SYSTEM)
+    is_recorder = file.startswith(source_lines.RECORDER) and not stands_for_the_system
     return is_recorder and not _PASSES_ON.search(linecache.getline(file, line))
 
 
@@ -48,6 +50,7 @@ class Endings:
     def __init__(self, observer: Observer, wind_up: Callable[[], None]) -> None:
         """`wind_up` reports what is left to say of a rank whose script has returned."""
         self._observer, self._channel, self._wind_up = observer, observer.channel, wind_up
+        self.before_any_end: Callable[[], None] = lambda: None  # a crash included
         self._exit: SystemExit | None = None  # the last that `sys.exit` raised in the main thread
         self._exit_stack = traceback.StackSummary()
         wrap(os, "_exit", self._exit_at_once)
@@ -73,12 +76,15 @@ class Endings:
         if error is not None and not _is_success(error):
             crash = self._describe(error, printing=is_followed)
             if is_followed:
+                with contextlib.suppress(Exception):
+                    self.before_any_end()
                 self._channel.halt(crash)
             self._channel.tell(ChildCrashed(crash))
         elif is_followed:
             try:
                 if not self._channel.in_child:
                     self._wind_up()
+                    self.before_any_end()
             except Exception as later:
                 self._ended(later)
             self._channel.halt(Ending("returned"))

@@ -19,7 +19,7 @@ from . import loss_terms, source_lines
 from .joining import distance
 from .observer import Observer
 from .patching import after_import, wrap
-from .substitution import Substitution, is_data
+from .substitution import Substitution, is_data, telling_input
 from .tensors import row_digests, signs, tensors_in, unwatched
 from .weights import is_a, is_wrapper
 
@@ -110,7 +110,8 @@ class Forward(TorchFunctionMode):
     def _note_rows(self, call: Any) -> None:
         event = self._event
         with self._tape.paused(), unwatched():
-            for first in [tensor for tensor in tensors_in(call) if is_data(tensor)][:1]:
+            first = telling_input(call)
+            if first is not None:
                 event.samples = len(first)
                 if not self._tape.replaying and (event.training or self._evaluated_rows < _MOST_ROWS):
                     event.rows = row_digests(first[:_MOST_ROWS])

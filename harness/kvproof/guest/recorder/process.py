@@ -60,7 +60,7 @@ class _Recorder:
         seed(plan.seed * 1009 + (plan.replayed[0] if plan.replayed else number))
         self._observer = observer = Observer(plan)
         changes.report_to(observer.channel.tell)
-        loaders = Loaders(observer)
+        self._loaders = loaders = Loaders(observer)
         Steps(observer, loaders)
         Schedules(observer, loaders)
         KeptState(observer)
@@ -83,10 +83,9 @@ class _Recorder:
         forward, operators = Forward(observer), Operators(observer)
         # These would slow a launcher or a helper down, so only a rank enters them.
         self._idle_modes: list[contextlib.AbstractContextManager[object]] = [forward, operators]
-        self._winding_up = [self._children.wait, loaders.list_epochs]
         if plan.role == "life":
             self._idle_modes = []
-            self._winding_up.append(life.follow(observer, operators, loaders).wind_up)
+            self.endings.before_any_end = life.follow(observer, operators, loaders).wind_up
 
     def _rank(self) -> int:
         return self._number if self._observer.channel.in_child else self._observer.plan.rank
@@ -108,8 +107,8 @@ class _Recorder:
             self._observer.channel.end(Ending("unwatched"), status=1)
 
     def _wind_up(self) -> None:
-        for task in self._winding_up:
-            task()
+        self._children.wait()
+        self._loaders.list_epochs()
 
 
 _recorders: list[_Recorder] = []  # keeps that of a new interpreter alive

@@ -38,6 +38,12 @@ def is_data(tensor: Tensor) -> bool:
     return plain and tensor.dim() > 0 and (not tensor.requires_grad or tensor.is_leaf)
 
 
+def telling_input(call: object) -> Tensor | None:
+    """Return the input whose rows stand for a call's samples: the first, unless that is only their labels."""
+    data = [tensor for tensor in tensors_in(call) if is_data(tensor)]
+    return next((each for each in data if each.dim() > 1 and len(each) == len(data[0])), next(iter(data), None))
+
+
 def _is_constant(own: Tensor, pieces: list[Tensor]) -> bool:
     return all(same(own, piece) for piece in pieces)
 

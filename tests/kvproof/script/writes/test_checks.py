@@ -1,7 +1,9 @@
 """`kvproof script` on a script that writes in every way, on each kind of machine."""
 
 import json
+import os
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -34,10 +36,14 @@ def python(python_with):
 
 
 def check(home, python, opening, *words):
-    """Return the command's outcome, and its record. No file of the user's may have changed, and none be left."""
     files = runpy.run_path(str(WRITERS))["files"]() | dict.fromkeys(("saved.pt", "traced0.pt", "checkpoint.pt"), "mine")
     text = TRAIN.replace("torch.manual_seed(0)\n", f"{opening}\ntorch.manual_seed(0)\n")
-    home.fill(files | {"train.py": text, WRITERS.name: WRITERS.read_text()})
+    return judged(home, python, files | {"train.py": text, WRITERS.name: WRITERS.read_text()}, *words)
+
+
+def judged(home, python, files, *words):
+    """Return the command's outcome, and its record. No file of the user's may have changed, and none be left."""
+    home.fill(files)
     before, out = home.state(), home.folder.with_name("out")
     reach = [python, *Path(python).parents[2].iterdir()] if python != sys.executable else []
     done = home.run(
@@ -99,3 +105,16 @@ if rank == 1:
     assert torch.load("checkpoint.pt") == 2"""
     done, _ = check(home_on("user,container"), python, opening)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("traits", [pytest.param("root", marks=pytest.mark.nightly), "user", "user,container"])
+def test_a_restart_finds_the_runs_files_and_an_earlier_checkpoint_is_only_hidden(home_on, python, traits):
+    home, text = home_on(traits), (HERE.parent / "corpus" / "resumed.py").read_text()
+    alone = text.replace('"gloo"', '"gloo", store=dist.HashStore(), rank=0, world_size=1')
+    subprocess.run(
+        [python, "-c", alone], cwd=home.project, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=120
+    )
+    done, record = judged(home, python, {"train.py": text})
+    assert "an earlier run's last.pt was hidden" in done.stdout, done.stdout + done.stderr
+    assert [each["verdict"] for each in record["results"] if each["check"] == "resume.same"] == ["pass"]

@@ -17,7 +17,7 @@ from ..epoch_listing import length_of
 from ..loader_pass import LoaderPass, Parcel
 from ..loaders import Loaders
 from ..observer import Observer
-from ..substitution import is_data
+from ..substitution import telling_input
 from ..tensors import digest, local, row_digests, tensors_in
 from .calls import Calls
 from .evaluated_weights import EvaluatedWeights
@@ -114,7 +114,7 @@ class Evaluations:
             return call()
         with self._observer.tape.paused():
             is_new = self._take_batches(event) | self._weights.before_call(module)
-            first = next((each for each in tensors_in(arguments) if is_data(each)), None)
+            first = telling_input(arguments)
             rows = row_digests(first) if first is not None and type(module) is self._first else []
         place = tuple((id(frame.f_code), frame.f_lineno) for frame in source_lines.frames())
         self._places = set() if is_new else self._places
