@@ -95,7 +95,7 @@ class BackwardPasses:
     def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         observer = self._observer
-        listening = observer.active and observer.plan.role in ("rank", "replay")
+        listening = observer.active and not observer.inside_step and observer.plan.role in ("rank", "replay")
         with self._tape.paused():
             if listening:
                 chosen = set(map(id, parameters))

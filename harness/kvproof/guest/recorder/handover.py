@@ -124,8 +124,7 @@ class Handover:
                         given *= factor / holders[name]
                         if self._observer.plan.perturb and given.dtype in (torch.float32, torch.float64):
                             moves = signs(given.numel(), shift=1 + position + self._tape.window)
-                            if len(moves) == given.numel():
-                                given += given * moves.to(given.dtype).view(given.shape) * torch.finfo(given.dtype).eps
+                            given += given * moves.to(given.dtype).view(given.shape) * torch.finfo(given.dtype).eps
                         _set_gradient(weights[name], given, add=name in begun)
                         begun.add(name)
 

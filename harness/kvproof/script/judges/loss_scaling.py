@@ -54,12 +54,17 @@ def _losses(steps: list[Step]) -> list[float]:
     return [event.loss for step in steps for event in step.of(Scaled) if event.loss is not None]
 
 
+def _is_still_scaled(own: Step, probed: Step, scales: tuple[float, float]) -> bool:
+    first, second, _ = _apart(own.gradient, probed.gradient)
+    return math.isclose(first / (second or math.inf), scales[0] / scales[1], rel_tol=0.1)
+
+
 def _leak(own: Step, probed: Step, index: int, scales: tuple[float, float]) -> Finding:
     first, second, error = _apart(own.gradient, probed.gradient)
     written = next((event.changed_at for event in probed.of(Unscaled) if event.changed_at), "")
     first_seen = next((event for event in own.events if isinstance(event, Clip | Unscaled)), None)
     site = own.sites.get("step", "")
-    if math.isclose(first / (second or math.inf), scales[0] / scales[1], rel_tol=0.1):
+    if _is_still_scaled(own, probed, scales):
         message = "the optimizer gets a gradient that is still multiplied by the loss scale"
         pattern = "step through scaler.step(optimizer), which unscales the gradients that this optimizer holds"
     elif own.clip_is_finite and isinstance(first_seen, Clip):
@@ -91,15 +96,18 @@ def _at_lower_scale(trial: Trial, first: int, last: int) -> Iterator[Outcome]:
         if not before[0] or before[0][-1] == before[1][-1]:
             continue
         tolerance = _TOLERANCE_IN_FLOAT16 if "float16" in step.precision else _TOLERANCE
-        # An optimizer of the script's own may unscale inside its step.
-        stock = all(end.stock for end in own.of(Stepped) if end.index == index)
-        moves = _apart(_change(own, index), _change(probe, index))[2]
-        if _apart(step.gradient, probed.gradient)[2] > tolerance and (stock or moves > tolerance):
-            yield _leak(step, probed, index, (before[0][-1], before[1][-1]))
+        scales = before[0][-1], before[1][-1]
+        unscales_inside = (
+            not all(end.stock for end in own.of(Stepped) if end.index == index)
+            and _is_still_scaled(step, probed, scales)
+            and _apart(_change(own, index), _change(probe, index))[2] <= tolerance
+        )
+        if _apart(step.gradient, probed.gradient)[2] > tolerance and not unscales_inside:
+            yield _leak(step, probed, index, scales)
             return
         compared += 1
     if compared:
-        yield Pass({"steps at another loss scale": compared}, summary="a lower loss scale changes no gradient")
+        yield Pass({"steps at another loss scale": compared}, summary="a lower loss scale changes no update")
     else:
         yield skipped("a run at a lower loss scale did not repeat the first losses, so the two were not compared")
 

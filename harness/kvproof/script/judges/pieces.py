@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from kvproof.script.judges.comparison import Comparison, Vector, norm, step_of
 from kvproof.script.judges.finding import NeedsRankReplays
@@ -92,10 +93,16 @@ def replayed(step: Comparison) -> Pieces | None:
 
 def rescaling(step: Comparison) -> Vector:
     """Return what each rank's replay multiplied its gradient by after its backward passes, for each large parameter."""
-    pairs = [(_added(step, replay), step.gradient_of(replay)) for replay in rank_replays(step)]
+    pairs = [(_kept(step, replay), step.gradient_of(replay)) for replay in rank_replays(step)]
     masks = [step.only([name]) for name in step.names]
     masks = [mask for mask in masks if all(norm(added[mask]) > 0.01 * norm(added) for added, _ in pairs)]
     return np.array([[final[mask] @ added[mask] / norm(added[mask]) ** 2 for mask in masks] for added, final in pairs])
+
+
+def _kept(step: Comparison, own: Step) -> Vector:
+    """Leave out the passes that a script throws away, such as the first of a sharpness-aware step."""
+    last = _added(step, replace(own, micro_batches=own.micro_batches[-1:]))
+    return _added(step, own) if step.misfits(step.gradient_of(own), last) else last
 
 
 def _added(step: Comparison, own: Step) -> Vector:
