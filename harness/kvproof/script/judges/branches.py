@@ -5,7 +5,7 @@ at one line again. A detour is harmless if both have then been to as many collec
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kvproof.guest.protocol.decisions import LinesRun
@@ -13,6 +13,7 @@ from kvproof.script.judges.parting import Meeting, Meetings, Pair
 from kvproof.script.recording import Trace
 
 _RETURN = ""
+_STEPS_TO_ACT = 2  # within which a library acts on a flag
 
 
 class Line(NamedTuple):
@@ -29,6 +30,7 @@ class Decision:
     site: str
     step: int  # how many came before it
     ways: str  # where each rank went from there
+    is_direct: bool = True  # else they parted inside a library, soon after it
 
 
 class _Path:
@@ -142,7 +144,10 @@ class _Walk:
             inner = [turn for line, turn in turns if line.depth == branch.depth and line != branch]
             if inner and all(line != branch for line, _ in turns):
                 found = inner[-1]
-        self._open = self._open or (found if is_branch else earlier or Decision("", found.step, ""))
+        if not is_branch:
+            is_near = earlier is not None and found.step - earlier.step <= _STEPS_TO_ACT
+            found = replace(earlier, is_direct=False) if earlier and is_near else replace(found, site="")
+        self._open = self._open or found
 
 
 def decision(ranks: Sequence[Trace], pair: Pair) -> Decision | None:

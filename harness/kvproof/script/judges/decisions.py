@@ -41,15 +41,17 @@ def find(trial: Trial, run: LifeRun, step: int, until: int) -> Decision | None:
 def named(finding: Finding, decision: Decision | None) -> Finding:
     if decision is None:
         return finding
-    moment = f"after step {decision.step}" if decision.step else "before the first step"
+    lead = "They decide differently" if decision.is_direct else "They part in a library, after deciding differently"
     return replace(
         finding,
-        message=f"{finding.message}. They decide differently at {decision.site}: {moment}, {decision.ways}",
+        message=f"{finding.message}. {lead} at {decision.site}: {parting.moment(decision.step)}, {decision.ways}",
         where=f"{finding.where} after the decision at {decision.site}",
     )
 
 
 def _in_first_steps(trial: Trial) -> Decision | None:
+    if parting.scalers_disagree(trial.ranks):  # no line of the script's decides that
+        return None
     run, first = natural(trial), trial.ranks[0]
     for cut in first.happened("epoch-cut"):
         run = replace(run, name="first steps", epoch_batches=cut.step * short_runs.batches_per_step(first))

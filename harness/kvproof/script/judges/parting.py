@@ -75,6 +75,16 @@ def _mismatch(ranks: Sequence[Trace], pair: Pair) -> Parting | None:
     return None
 
 
+def moment(step: int) -> str:
+    return f"after step {step}" if step else "before the first step"
+
+
+def scalers_disagree(ranks: Sequence[Trace]) -> bool:
+    """Say whether the loss scalers skipped unequally often, before one of the steps that all ranks took."""
+    steps = min(len(rank.steps) for rank in ranks)
+    return len({tuple(skip.step for skip in rank.happened("scaler-skip") if skip.step < steps) for rank in ranks}) > 1
+
+
 def has_finished(rank: Trace) -> bool:
     """The log of a run in progress has no ending yet."""
     return rank.ending.how in ("returned", "vanished") and any(event is rank.ending for event in reversed(rank.log))

@@ -56,9 +56,12 @@ def _parted(trial: Trial, run: LifeRun, found: parting.Parting) -> Finding:
         message = "the ranks end, but have not taken the same steps and collectives"
     elif not any(rank.ending.how == "hung" for rank in ranks):
         message = "the ranks meet in collectives that do not match"
-    where = place(f"after step {found.step}" + " of a run with short epochs" * bool(run.epoch_batches), found.site)
+    where = place(parting.moment(found.step) + " in a run with short epochs" * bool(run.epoch_batches), found.site)
     output = "\n".join([ranks[0].output, *completion.positions_of(ranks)]).strip()
     finding = Finding("fail", "ranks-part", message, where, found.seen, _DUE, decisions.REMEDY, output=output)
+    if parting.scalers_disagree(ranks):
+        pattern = "their loss scalers skip different steps: reduce the gradients before they are unscaled"
+        return replace(finding, pattern=pattern)
     skipping = parting.skipped_batches(ranks)
     decision = decisions.find(trial, run, min(found.step, skipping.step) if skipping else found.step, found.step)
     loops = {use.site for rank in ranks for use in short_runs.training_passes(rank)}
@@ -121,7 +124,8 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         yield skipped("there is only one rank")
         return
     uneven = any(isinstance(each, Finding) for each in uneven_epochs.judge(trial))
-    if uneven or (trial.first_uneven_step is not None and replicas.first_split(trial, "gradient")):
+    skips = trial.first_uneven_step is not None and replicas.first_split(trial, "gradient")
+    if uneven or skips or parting.scalers_disagree(trial.ranks):
         yield skipped("another check has found that the ranks part")
         return
     run = natural(trial)
