@@ -20,7 +20,7 @@ class StatePiece(Message):
     sketch: bytes
     unordered: list[bytes] = field(default_factory=list)  # for each axis, a sketch that the order along it leaves alone
     # What went into it: "reduced" or "broadcast" by a collective, "pooled" over an axis, "picked" by random indices,
-    # or the "local" statistics of a normalisation layer.
+    # or the "local" statistics of a normalisation layer. It is "stored" if it was last changed by overwriting a part.
     origins: list[str] = field(default_factory=list)
     site: str = ""  # where it was last computed
 
@@ -39,8 +39,9 @@ class StateUsed(Message):
     """Something that happened to some pieces.
 
     "feeds": they reach the loss of several steps, and "feeds-unreduced": by way of no collective. "carried" and
-    "carried-unreduced": their new values come from their old ones. "applied": they are broadcast over a larger tensor.
-    "input": they reach a model's input. "computed-with": a model computes with them.
+    "carried-unreduced": their new values come from their old ones. "applied": they are broadcast over a batch.
+    "multiplied": they reach a matrix product. "input": they reach a model's input. "computed-with": a model computes
+    with them.
     """
 
     how: str
@@ -54,6 +55,17 @@ class StateOverwritten(Message):
 
     step: int
     sketches: dict[str, bytes]  # before it
+
+
+@dataclass
+class MeanReduced(Routine):
+    """A rank all-reduces a mean over its samples, or a known multiple of that such as their sum."""
+
+    step: int  # the last that has begun
+    site: str
+    turn: int  # among those of its line in this step
+    elements: int
+    sketch: bytes  # of the mean
 
 
 @dataclass

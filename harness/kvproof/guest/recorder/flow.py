@@ -25,6 +25,8 @@ _POOLING = re.compile(
 )
 _PICKING = re.compile("randint|randperm|multinomial")
 _OVERWRITING = frozenset(["copy", "zero", "fill", "normal", "uniform", "random", "bernoulli"])
+_STORING = frozenset(["copy", "fill", "index_put", "index_put_impl", "index_copy", "scatter"])
+_PRODUCTS = frozenset(["mm", "addmm", "bmm", "mv", "cdist_forward", "euclidean_dist"])
 _BINS_PER_E = 50_000  # numbers that differ by an epsilon are taken for the same
 _MOST_NUMBERS = 4096
 
@@ -32,13 +34,15 @@ _MOST_NUMBERS = 4096
 class Mark:
     """What is known of one storage."""
 
-    __slots__ = ("mask", "own", "site", "trained")
+    __slots__ = ("mask", "multiple", "own", "site", "stored", "trained")
 
     def __init__(self) -> None:
         self.mask = 0
         self.own = 0  # the bit of the piece that it holds
         self.site = ""
         self.trained = False
+        self.stored = False  # the last write replaced a part of it
+        self.multiple = 0.0  # of a mean, if that is what it holds
 
 
 def _storage(tensor: Tensor) -> Any:
@@ -103,6 +107,18 @@ def _describe(operator: Any) -> tuple[str, str, bool, bool]:
 @functools.lru_cache(maxsize=None)
 def _origin(name: str) -> int:
     return ORIGINS["pooled"] if _POOLING.fullmatch(name) else ORIGINS["picked"] if _PICKING.fullmatch(name) else 0
+
+
+def _multiple_of_a_mean(name: str, arguments: Any, inputs: list[Tensor], output: Tensor) -> float:
+    if name in ("mean", "var", "std"):
+        return 1.0
+    if name == "sum":
+        return inputs[0].numel() / max(1, output.numel())
+    if name in ("clone", "to_copy", "copy") and len(inputs) == 1:
+        return mark_of(inputs[0]).multiple
+    if name in ("mul", "div") and len(inputs) == 1 and type(arguments[1]) in (int, float) and arguments[1]:
+        return float(mark_of(inputs[0]).multiple * arguments[1] ** (1 if name == "mul" else -1))
+    return 0.0
 
 
 class Flow:
@@ -174,15 +190,15 @@ class Flow:
         self, name: str, arguments: Any, outputs: list[Tensor], writes: bool, pointwise: bool, in_model: bool
     ) -> None:
         inputs = _tensors(arguments)
-        if writes and name in _OVERWRITING and inputs and share_of_storage(inputs[0]) >= 1:
-            inputs = inputs[1:]
+        replaces = writes and name in _OVERWRITING and bool(inputs) and share_of_storage(inputs[0]) >= 1
+        inputs = inputs[1:] if replaces else inputs
         size = outputs[0].numel() if pointwise and outputs else 0
         full = small = own = 0
         site = ""
         for tensor in inputs:
             mark = mark_of(tensor)
             own, site = own | mark.own, site or mark.site
-            if size and tensor.numel() < size:
+            if size and tensor.numel() < size and (tensor.dim() < outputs[0].dim() or len(tensor) == 1):
                 small |= mark.mask
             else:
                 full |= mark.mask
@@ -192,12 +208,16 @@ class Flow:
         if small & ~full and size > 1:
             self.note("applied", self.by_any_way(small & ~full))
         mask = full | small | _origin(name)
+        if name in _PRODUCTS:
+            self.note("multiplied", self.by_any_way(mask))
         for output in outputs:
             mark = mark_of(output)
             if own and (mark.trained or (in_model and not writes)):
                 self.note("computed-with", own)
             if not mark.trained:
                 mark.mask, mark.site = mask, source_lines.site() if own or mark.own else site
+                mark.stored = writes and name in _STORING and not replaces
+                mark.multiple = _multiple_of_a_mean(name, arguments, inputs, output)
 
     def _exchange(self, name: str, args: Any, result: Any) -> None:
         mask = ORIGINS["broadcast" if name in ("broadcast", "recv") else "reduced"]
@@ -206,4 +226,4 @@ class Flow:
         mask = mask & ~self.unreduced | (mask & self.unreduced) << 1
         for output in _tensors([result]) or _tensors(args[:1]):
             mark = mark_of(output)
-            mark.mask = 0 if mark.trained else mask
+            mark.mask, mark.multiple = 0 if mark.trained else mask, 0.0

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import collections
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import distributed_c10d
 
 from kvproof.guest.protocol.script import Occurrence
-from kvproof.guest.protocol.state import InputShape, StateOverwritten, StatePiece, StateSeen, StateUsed
+from kvproof.guest.protocol.state import InputShape, MeanReduced, StateOverwritten, StatePiece, StateSeen, StateUsed
 
 from . import reachable, source_lines, state_pieces, traced_numbers
 from .flow import ORIGINS, Flow, mark_of
@@ -31,7 +34,9 @@ class KeptState:
         self._follows = observer.plan.role == "rank" or observer.plan.perturb
         self._following = False
         self._broken = False
-        self._looks = 0
+        self._looks = self._step = 0
+        self._turns: collections.Counter[str] = collections.Counter()  # of the all-reduces in this step, by line
+        self._sizes: set[int] = set()  # of the pieces, in elements
         self._pieces: dict[str, Piece] = {}  # within `_look`, and until they are handed over
         self._last: dict[str, StatePiece] = {}
         self._moving: set[str] = set()  # those that have changed
@@ -44,6 +49,7 @@ class KeptState:
             observer.after_operator.append(self._guarded(self._follow))
             wrap(torch.autograd, "backward", self._differentiate)
             wrap(torch.autograd, "grad", self._differentiate)
+            wrap(distributed_c10d, "all_reduce", self._all_reduce, torch.distributed)
             hook = "DistributedDataParallel._distributed_broadcast_coalesced"
             wrap(torch.nn.parallel, hook, self._broadcast, needed_by=("replicas.state",))
 
@@ -63,6 +69,18 @@ class KeptState:
     def _follow(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
         if self._following:
             self._flow.follow(operator, args, kwargs, result, in_model=self._observer.model_depth > 0)
+
+    def _all_reduce(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tensor = next(iter(tensors_in([*args[:1], kwargs.get("tensor")])), None)
+        if self._following and self._tape.recording and self._tape.listening and type(tensor) is Tensor:
+            with self._tape.paused(), unwatched():
+                multiple = mark_of(tensor).multiple
+                if multiple and tensor.numel() in self._sizes and not self._observer.in_backward:
+                    mean = state_pieces.sketch("variable", tensor.detach().double() / multiple)
+                    site = source_lines.site()
+                    self._turns[site] += 1
+                    self._observer.log(MeanReduced(self._step, site, self._turns[site], tensor.numel(), mean))
+        return original(*args, **kwargs)
 
     def _note_inputs(self, call: Any) -> None:
         if self._following:
@@ -108,8 +126,9 @@ class KeptState:
         self._following = self._follows and self._tape.window < _FOLLOWED_STEPS
         self._fed, self._fed_before = 0, self._fed_before | self._fed
         self._flow.forget_old_numbers()
+        self._turns.clear()
         for weight in self._observer.models.trained().values():
-            mark_of(weight).trained = True
+            mark_of(weight).trained = id(weight) in self._observer.models.learning
         seen = StateSeen(self._tape.window, {}, [name for name in self._last if name not in pieces])
         for name in seen.gone:
             del self._last[name]
@@ -120,6 +139,7 @@ class KeptState:
                 self._moving.update([name] if last else [])
             if self._following:
                 self._trace(name, piece, seen.changed.get(name))
+        self._step, self._sizes = seen.step, {math.prod(each.shape) for each in self._last.values()}
         self._observer.channel.send(seen)
 
     def _trace(self, name: str, piece: Piece, changed: StatePiece | None) -> None:
@@ -132,6 +152,7 @@ class KeptState:
                 self._buffers[bit] = name
             if changed:
                 changed.origins, changed.site = [origin for origin in ORIGINS if mask & ORIGINS[origin]], mark.site
+                changed.origins += ["stored"] * mark.stored
         elif piece.found and name in self._moving and self._observer.plan.perturb:
             mask = traced_numbers.mask_of(piece.value)
             reachable.assign(piece.found, traced_numbers.traced(piece.value, mask | flow.bit(name), flow))

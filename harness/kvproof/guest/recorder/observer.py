@@ -34,6 +34,7 @@ class Window:
     precision: list[str] = field(default_factory=list)
     cards: list[str] = field(default_factory=list)
     buffers: Sketches = field(default_factory=dict)
+    frozen: dict[int, bytes] = field(default_factory=dict)  # by id, the sketches of weights before the first step
     gradients: set[int] = field(default_factory=set)  # the addresses of gradients, and of what was made from them
     events: int = 0
 
@@ -120,6 +121,8 @@ class Observer:
                     fixed = self.models.fixed().items()
                     buffers = {name: each for name, each in fixed if not isinstance(each, torch.nn.Parameter)}
                     self.window.buffers = {name: state_sketch(each) for name, each in buffers.items()}
+                    frozen = [each for name, each in (*fixed, *self.models.idle().items()) if name not in buffers]
+                    self.window.frozen = {id(each): state_sketch(each) for each in frozen}
                 self.take_weights()
                 for hand_over in self.after_weights:
                     hand_over()

@@ -70,7 +70,7 @@ class Finder:
 
     def find(self, *, anew: bool) -> dict[str, Piece]:
         """Unless `anew`, look only where pieces have been."""
-        trained = self._models.trained().values()
+        trained = [each for each in self._models.trained().values() if id(each) in self._models.learning]
         modules = list(self._modules(set(map(id, trained))))
         taken = {holdings.memory_of(each) for weight in trained for each in (weight, weight.grad) if each is not None}
         pieces: dict[str, Piece] = {}

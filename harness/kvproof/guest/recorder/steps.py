@@ -165,9 +165,13 @@ class Steps:
             if isinstance(value, (Tensor, int, float))
         }
         fixed = {name: each for name, each in models.fixed().items() if isinstance(each, torch.nn.Parameter)}
+        idle = {name: parameters.pop(name) for name in models.idle() if name in parameters}
+        fixed.update(idle)
         shared_out = {name: each for name, each in models.left_to_others().items() if models.is_used(each)}
         used = {name: each for name, each in fixed.items() if self._tape.window == 0 and models.is_used(each)}
         loose, update.updated_by_hand = self._hand_updates.at_step()
-        update.weights = {**_sketches({**parameters, **used, **shared_out}), **loose}
+        early = self._observer.window.frozen  # a forward pass may have updated them since, as it does a codebook
+        at_start = {name: early.get(id(each)) or state_sketch(each) for name, each in used.items()}
+        update.weights = {**at_start, **_sketches({**parameters, **shared_out}), **loose}
         update.unused_weights = _sketches({name: each for name, each in fixed.items() if not models.is_used(each)})
         update.state = _sketches(state)

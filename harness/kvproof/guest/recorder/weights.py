@@ -47,6 +47,7 @@ class Models:
         self._modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
         self.made_at: dict[int, str] = {}  # by a module's id: the script's line, outside any constructor
+        self.learning: set[int] = set()  # the ids of the optimizers' weights that have been seen unfrozen
         self.optimizers: list[Optimizer] = []
         self._known: tuple[int, ...] = ()
         self._names: dict[int, str] = {}
@@ -83,11 +84,18 @@ class Models:
         """Return the parameters of one optimizer or of all, by name."""
         groups = [group for each in self.optimizers for group in each.param_groups]
         everything = {id(tensor): tensor for group in groups for tensor in group["params"]}
+        self.learning.update(
+            key for key, each in everything.items() if key not in self.learning and not is_frozen(each)
+        )
         if tuple(everything) != self._known:
             self._known = tuple(everything)
             self._assign_names(everything)
         chosen = optimizer.param_groups if optimizer else groups
         return {self._names[id(tensor)]: tensor for group in chosen for tensor in group["params"] if is_ready(tensor)}
+
+    def idle(self) -> dict[str, Tensor]:
+        """Return the parameters that an optimizer holds, and that have been frozen all along."""
+        return {name: tensor for name, tensor in self.trained().items() if id(tensor) not in self.learning}
 
     def _assign_names(self, trained: dict[int, Tensor]) -> None:
         tops = [top for top in self.outermost() if any(id(tensor) in trained for tensor in top.parameters())]
@@ -157,7 +165,9 @@ class Models:
 
     def restore(self, weights: Iterable[tuple[str, Tensor]], *, perturb: bool, trained_only: bool = False) -> None:
         """Overwrite the tensors. With `perturb`, move the weights by a rounding error of float32 or float64."""
-        state = self.trained() if trained_only else self.state()
+        state = self.state()
+        if trained_only:
+            state = {name: tensor for name, tensor in self.trained().items() if id(tensor) in self.learning}
         for name, given in weights:
             tensor = state.get(name)
             if tensor is not None and given.shape == tensor.shape and tensor.layout == torch.strided:
@@ -169,6 +179,11 @@ class Models:
 
 def _is_weight(tensor: Tensor) -> bool:
     return bool(tensor.requires_grad) or isinstance(tensor, torch.nn.Parameter)
+
+
+def is_frozen(weight: Tensor) -> bool:
+    """An optimizer may hold such a weight, as with `model.parameters()`, and leaves it alone."""
+    return not weight.requires_grad and weight.grad is None
 
 
 def is_narrow_weight(tensor: Tensor) -> bool:

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from kvproof.model.passing import Pass
-from kvproof.script.judges import replicas
+from kvproof.script.judges import replicas, summed_means
 from kvproof.script.judges.comparison import Comparison, norm
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, some, unjudged
 from kvproof.script.judges.state_history import Kept, all_kept, batch_sizes, distance, is_reordered, rounding, vector
@@ -21,6 +21,7 @@ _COPIES = ("weight", "shadow")
 _REGISTERED = ("weight", "buffer")
 _SPREADS = 8
 _MISFIT = 0.02  # the share of a difference that a factor may leave unexplained
+_DIVIDE = "the ranks' means are summed: divide by the world size after the all-reduce"
 _REDUCE = "all-reduce the batch's statistics, or all-gather its rows, before they update it"
 
 
@@ -39,8 +40,15 @@ def _is_state(kept: Kept, trial: Trial, way: str = "") -> bool:
     if piece.kind == "buffer":
         return True
     if kept.is_constant:
-        return piece.kind == "attribute" or ("applied" in kept.uses and len(sizes) == 1 and "float" in piece.dtype)
+        is_statistic = "applied" in kept.uses and len(sizes) == 1 and "float" in piece.dtype
+        return kept.steps[0] == 0 and (piece.kind == "attribute" or is_statistic)
     is_data = "input" in kept.uses and not (shared and ("pooled" in kept.origins or not kept.site))
+    if (
+        piece.kind == "variable" and "stored" in kept.origins
+    ):  # a rollout's or a replay buffer's rows are only looked up
+        is_data |= "multiplied" not in kept.uses or "pooled" not in kept.origins
+    elif piece.kind == "variable" and not shared:
+        is_data |= "pooled" not in kept.origins
     return f"carried{way}" in kept.uses and not is_data
 
 
@@ -159,6 +167,11 @@ class _Replayed:
             return _finding(kept, step, "fail", "local-state", message, seen, _REDUCE)
         if factor := self.factor(kept):
             return self._scaled(kept, factor)
+        if (usual or len(exact) < 2) and (site := summed_means.site_of(kept, self._trial)):
+            devices = self._trial.devices
+            message = f"a moving average takes in the sum of the ranks' means, which is {devices} x their mean"
+            seen = f"{devices} x the mean at each update, from the all-reduce at {site}"
+            return _finding(kept, kept.moves[0][1], "fail", "state-factor", message, seen, _DIVIDE)
         if not usual or "picked" in kept.origins:
             return None
         if "reduced" in kept.origins:
@@ -176,8 +189,7 @@ class _Replayed:
         seen = f"{size:.2g} (relative) from one device's after one update"
         if factor > 1:
             message = f"what goes into the state is {devices} x what it is on one device, the device count"
-            pattern = "the ranks' means are summed: divide by the world size after the all-reduce"
-            return _finding(kept, step, "fail", "state-factor", message, seen, pattern)
+            return _finding(kept, step, "fail", "state-factor", message, seen, _DIVIDE)
         if not self._splits_its_batch:  # the replay may divide its larger batch by a size that the script fixes
             return None
         message = f"what goes into the state is 1/{devices} of what it is on one device"
@@ -222,7 +234,7 @@ def judge(trial: Trial) -> Iterator[Outcome]:
     count = min(parted.index if parted else trial.together + 1, trial.first_uneven_step or trial.together + 1)
     pieces = all_kept(trial, count) if trial.devices > 1 else []
     if count < 2 and parted:
-        yield skipped("the ranks' weights differ from the start")
+        yield skipped("the ranks' weights differ within the first step")
         return
     replayed = _Replayed(trial, min(count, trial.in_step)) if pieces else None
     findings: list[tuple[Kept, Finding]] = []
