@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
+import importlib
 import random
 import threading
 from collections.abc import Callable
@@ -11,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .tensors import leaves, numpy, raw
+from .tensors import leaves, raw
 
 _PYTHONS = (
     "random uniform triangular randint randrange choice choices sample shuffle gauss normalvariate lognormvariate "
@@ -38,7 +40,7 @@ def of_operator(args: Any, kwargs: dict[str, Any]) -> tuple[int, int]:
         device = kwargs.get("device") or next((each.device for each in given if isinstance(each, torch.Tensor)), None)
         generator = torch.default_generator
         if device is not None and device.type == "cuda" and torch.cuda.is_available():
-            torch.cuda.init()  # type: ignore[no-untyped-call]
+            torch.cuda.init()
             generator = torch.cuda.default_generators[torch._C._cuda_getDevice()]
     return _hashed(raw(generator.get_state())), generator.initial_seed()
 
@@ -130,5 +132,5 @@ def watch(listener: Listener) -> None:
         if hasattr(random.Random, name):
             setattr(random.Random, name, _method(name, getattr(random.Random, name)))
             setattr(random, name, getattr(shared, name))
-    if numpy:
-        _watch_numpy(numpy.random)
+    with contextlib.suppress(ImportError):
+        _watch_numpy(importlib.import_module("numpy.random"))
