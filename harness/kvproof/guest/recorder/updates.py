@@ -62,7 +62,7 @@ class Updates:
                 weight.grad = None
         held = {name: each for name, each in held.items() if name not in large}
         others = {name: each for name, each in models.left_to_others().items() if each.numel() < _LARGE}
-        compared = plan.role in ("baseline", "rank", "replay") and not plan.detail and self._tape.window < plan.steps
+        compared = plan.role in ("baseline", "rank", "replay") and self._tape.window < plan.steps
         self._weights, self._optimizer = {**others, **held} if compared else {}, id(optimizer)
         self._event = event = Stepped(self._tape.window, type(optimizer).__name__, stock)
         if compared:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import structs
 
 from kvproof.guest.protocol.updates import Stepped
 from kvproof.model.passing import Pass
@@ -13,6 +14,7 @@ from kvproof.script.judges import loss_scaling, replicas
 from kvproof.script.judges.comparison import Comparison, Vector, is_finite, norm
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, some
 from kvproof.script.judges.moves import Move, Moves
+from kvproof.script.recording import Trace
 from kvproof.script.trial import Trial
 
 _LARGE = 0.05  # of a step. Rounding can tip a sign or a threshold in a few elements, now and then
@@ -239,6 +241,17 @@ def _updates(trial: Trial, count: int) -> Iterator[Outcome]:
         yield skipped(reason or "no step moved a weight by more than rounding, from the same start as on one device")
 
 
+def _with_a_replay(trial: Trial) -> Trial:
+    """Where the batches cannot be joined, rank 0's replay will do, if rank 0 has the whole gradient."""
+    again = trial.reruns.get("equivalence.gradient")
+    if len(trial.joined_replay.steps) >= trial.in_step or not (again and again.rank_replays):
+        return trial
+    gradients = [[step.gradient for step in again.at(index)] for index in range(again.in_step)]
+    if again.in_step < trial.in_step or any(own != each[0] for each in gradients for own in each):
+        return trial
+    return structs.replace(again, joined_replay=again.rank_replays[0], perturbed_replay=Trace())
+
+
 def judge(trial: Trial) -> Iterator[Outcome]:
     """Raises `NeedsScalerProbe`. Steps that part the ranks are left to the checks of the gradient and of drift."""
     parted, uneven = replicas.first_split(trial, "weights"), trial.first_uneven_step
@@ -248,4 +261,4 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         causes = [at for at in range(parted.index) if steps[at].optimizer == steps[parted.index].optimizer]
         count = min(count, max(causes, default=0))
     yield from loss_scaling.judge(trial, together=count == trial.in_step)
-    yield from _updates(trial, count)
+    yield from _updates(_with_a_replay(trial), count)
