@@ -96,11 +96,11 @@ class Interpreter:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def start_run(self, plans: Sequence[Plan]) -> None:
+    def start_run(self, plans: Sequence[Plan], imports: list[str]) -> None:
         """Start a process for each plan. There is one run at a time."""
         self._run = self._router.open_inbox()
         addressed = [replace(plan, contact=self._router.contact, run=self._run) for plan in plans]
-        self._server.ask(StartRun(self._run, addressed))
+        self._server.ask(StartRun(self._run, addressed, imports))
 
     def messages(self, timeout_s: float) -> Iterator[Delivery]:
         """Wait for the run's next message, then yield it with all that have come."""

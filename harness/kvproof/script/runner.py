@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kvproof.execution.message_router import Delivery
 from kvproof.execution.removal import remove_tree
-from kvproof.guest.protocol.script import Change, Plan
+from kvproof.guest.protocol.script import Change, Imported, Plan
 from kvproof.script import launch, old_checkpoints
 from kvproof.script.interpreter import Interpreter
 from kvproof.script.job import Job
@@ -42,6 +42,7 @@ class ScriptRunner:
         self._shown_cards, self._cards_for_libraries = 0, False
         self._began = time.time() - 1  # a file system's clock is coarse
         self._hidden: list[str] = []
+        self._imports: list[str] = []  # that the last run has shown to be worth sharing
         self.runs = 0  # of the script; the ranks of one job count as one
 
     def find_baseline(self) -> Trace:
@@ -236,7 +237,7 @@ class ScriptRunner:
         jobs = [self._job(plan, folder, sum(each.world for each in plans[:n])) for n, plan in enumerate(plans)]
         teams = [[job] for job in jobs] if limits else [jobs]
         locksteps = [Lockstep(folder / "tape", first, others, self._request.deadline_s) for first, *others in teams]
-        self._interpreter.start_run([plan for job in jobs for plan in job.plans])
+        self._interpreter.start_run([plan for job in jobs for plan in job.plans], self._imports)
         self.runs += len(jobs)
         try:
             while [lockstep for lockstep in locksteps if lockstep.advance()]:
@@ -252,6 +253,7 @@ class ScriptRunner:
             raise
         _deliver(self._interpreter.end_run(), locksteps)
         traces = {job.plan.name: job.finish(self._interpreter.protection, self._changes(job.plan)) for job in jobs}
+        self._imports = [name for event in traces[plans[0].name][0].of(Imported) for name in event.modules]
         remove_tree(folder)
         return traces
 

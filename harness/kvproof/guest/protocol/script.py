@@ -119,6 +119,7 @@ class StartRun(AboutWorld):
     """Fork a process for each plan. `EndWorld` ends them, with all that they have started."""
 
     plans: list[Plan]
+    imports: list[str] = field(default_factory=list)  # modules to import first, once for all later processes
 
 
 @dataclass
@@ -152,6 +153,13 @@ class LaunchesItself(Message):
 class Started(Message):
     python: str
     packages: dict[str, str]
+
+
+@dataclass
+class Imported(Message):
+    """The modules of large libraries that a baseline had to import by its first step."""
+
+    modules: list[str]
 
 
 @dataclass

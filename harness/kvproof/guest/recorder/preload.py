@@ -6,7 +6,11 @@ import ast
 import contextlib
 import importlib
 import os
+import sys
+from collections.abc import Callable
 from pathlib import Path
+
+from . import source_lines
 
 # Slow to import, and indifferent to a rank that is set afterwards.
 _SHARED_IMPORTS = ("accelerate", "lightning", "pytorch_lightning", "torch", "torchvision", "transformers")
@@ -46,6 +50,35 @@ def _import_leading_libraries(script: Path, root: Path, visited: set[Path]) -> b
 def import_dynamo() -> None:
     with contextlib.suppress(Exception):  # every optimizer imports it
         importlib.import_module("torch._dynamo")
+
+
+def watch_imports() -> Callable[[], list[str]]:
+    """Return a function that lists the libraries' modules which this process has imported since, and others may share.
+
+    As in an opening, the list ends where the script sets a variable.
+    """
+    known, folders = set(sys.modules), tuple(os.path.join(each, "") for each in sys.path if "-packages" in each)
+    final: list[list[str]] = []
+
+    def imported() -> list[str]:
+        new = [(name, module) for name, module in list(sys.modules.items()) if name not in known]
+        shared = [(name, module) for name, module in new if name.partition(".")[0] in _SHARED_IMPORTS]
+        return [name for name, module in shared if str(vars(module).get("__file__")).startswith(folders)]
+
+    def audit(event: str, _: object) -> None:
+        if event in ("os.putenv", "os.unsetenv") and not final:
+            files = (frame.f_code.co_filename for frame in source_lines.frames())
+            if source_lines.is_users(next((file for file in files if not source_lines.is_plumbing(file)), "<")):
+                final.append(imported())
+
+    sys.addaudithook(audit)
+    return lambda: final[0] if final else imported()
+
+
+def import_modules(names: list[str]) -> None:
+    for name in names:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
 
 
 def import_shared(script: Path, root: Path) -> None:

@@ -11,9 +11,10 @@ import runpy
 import subprocess
 import sys
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
-from kvproof.guest.protocol.script import Ending, Gap, Occurrence, Plan, note_file
+from kvproof.guest.protocol.script import Ending, Gap, Imported, Occurrence, Plan, note_file
 
 from . import (
     cards,
@@ -71,6 +72,8 @@ class _Recorder:
         self.heartbeat = Heartbeat(observer.channel, lambda: observer.operations)
         if plan.role == "baseline":
             old_checkpoints.watch(observer)
+            if plan.launch == "ranks":
+                observer.before_update.append(functools.partial(self._report_imports, preload.watch_imports()))
         libraries.adapt(plan)
         lightning_setup.adapt(plan)
         flex_attention.unfuse(observer.tape, any_device=plan.cpu)
@@ -105,6 +108,10 @@ class _Recorder:
         self._observer.channel.send(Gap(hook, None if checks is None else list(checks)))
         if checks is None:
             self._observer.channel.end(Ending("unwatched"), status=1)
+
+    def _report_imports(self, imported: Callable[[], list[str]], _: object) -> None:
+        if not self._observer.tape.window:
+            self._observer.channel.send(Imported(imported()))
 
     def _wind_up(self) -> None:
         self._children.wait()

@@ -30,6 +30,8 @@ class _ScriptServer(ForkServer):
     def start(self, request: AboutWorld) -> None:
         if not isinstance(request, StartRun):
             raise ValueError(f"a script's fork server takes no {type(request).__name__}")
+        if not self._census.cards:  # an import could start CUDA
+            preload.import_modules(request.imports)
         taken = [plan.name for plan in request.plans if plan.takes_files]
         self._sandbox.prepare((plan.name for plan in request.plans), kept=taken)
         self._left = [plan.name for plan in request.plans if plan.leaves_files]
