@@ -113,7 +113,7 @@ class Course:
             rate = f"the rate of update {index + 1} after the load is"
             message = f"{rate} not that of update {self._anchor + index + 1}"
             if not _other_rates(self._onward[rank].steps[index], step):
-                message = f"the schedule restarts: {rate} that of update {index + 1}"
+                message = f"the schedule restarts: {rate} that of update {index + 1} of a new run"
             where = place(f"rank {rank}", next((each.site for each in step.of(Schedule)), ""))
             rates = _shown(_rates(step)), _shown(_rates(expected))
             yield Finding("fail", "schedule-lost", message, where, *rates, _SAVE_SCHEDULE)
