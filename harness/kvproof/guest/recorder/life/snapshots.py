@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import random
+import pickle
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ from kvproof.guest.protocol.life import Chance, Held
 from .. import holdings
 from ..observer import Observer
 from ..patching import wrap
-from ..tensors import local, number, numpy, raw, state_sketch
+from ..tensors import local, number, random_state, raw, state_sketch
 from .calls import Calls
 
 _SCALER_KEYS = {"scale": "scale", "_growth_tracker": "count of steps towards a larger scale"}
@@ -24,10 +24,9 @@ _SCHEDULER_KEYS = {"last_epoch": "count of steps", "best": "best metric", "num_b
 
 
 def generator_states() -> list[int]:
-    on_card = raw(torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else b""
-    _, words, position, *_ = numpy.random.get_state() if numpy else (None, None, 0)
-    of_numpy = zlib.crc32(words.tobytes(), position) if numpy else 0  # type: ignore[union-attr]
-    return [zlib.crc32(raw(torch.get_rng_state())), zlib.crc32(on_card), hash(random.getstate()[1]) >> 32, of_numpy]
+    of_torch, of_card, of_python, of_numpy = random_state()
+    on_card = b"" if of_card is None else raw(of_card)
+    return [zlib.crc32(each) for each in (raw(of_torch), on_card, pickle.dumps(of_python), pickle.dumps(of_numpy))]
 
 
 def _numbers(states: list[tuple[str, dict[str, Any]]], keys: dict[str, str]) -> dict[str, float]:
