@@ -56,7 +56,7 @@ def _overflow_once(weight: Tensor) -> None:
                 values[(0,) * values.dim()] = math.inf
         return spoilt
 
-    hook = weight.register_hook(spoil)  # type: ignore[no-untyped-call]
+    hook = weight.register_hook(spoil)
 
 
 class Scalers:

@@ -164,7 +164,9 @@ class Steps:
             for key, value in optimizer.state.get(tensor, {}).items()
             if isinstance(value, (Tensor, int, float))
         }
-        fixed = {name: each for name, each in models.fixed().items() if isinstance(each, torch.nn.Parameter)}
+        fixed: dict[str, Tensor] = {
+            n: each for n, each in models.fixed().items() if isinstance(each, torch.nn.Parameter)
+        }
         idle = {name: parameters.pop(name) for name in models.idle() if name in parameters}
         fixed.update(idle)
         shared_out = {name: each for name, each in models.left_to_others().items() if models.is_used(each)}
