@@ -6,7 +6,7 @@ import pytest
 
 from kvproof.guest.protocol.decisions import LinesRun, ValueRead
 from kvproof.guest.protocol.epochs import LoaderBatch, LoaderUse
-from kvproof.guest.protocol.events import Collective, Update
+from kvproof.guest.protocol.events import Backward, Collective, Update
 from kvproof.guest.protocol.script import Change, Ending, Occurrence
 from kvproof.script.judges import branches, parting, provocations
 from kvproof.script.judges.lives import NeedsLife
@@ -46,6 +46,7 @@ def judged(answer):
     [
         (rank(*STEP, BARRIER), rank(*STEP, replace(BARRIER, site="train.py:32"))),
         (rank(*STEP, Update(optimizer=1)), rank(*STEP)),
+        (rank(*STEP, *[Backward(), Update(optimizer=1)] * 3), rank(*STEP, Backward(), Update(optimizer=1))),
         (rank(*STEP, replace(REDUCE, group=[0]), Collective("send", group=[0, 1])), rank(*STEP)),
         (rank(*STEP, how="stopped"), rank(*STEP, REDUCE, how="hung")),
         (rank(Occurrence("join"), *STEP, REDUCE), rank(Occurrence("join"), *STEP, *STEP)),

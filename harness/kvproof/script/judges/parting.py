@@ -1,6 +1,7 @@
 """Compares what the ranks of one run have to do together: their collectives and their steps."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, zip_longest
@@ -27,13 +28,20 @@ class Meeting:
     site: str = field(default="", compare=False)
 
 
+def _joint_optimizers(rank: Trace) -> set[int]:
+    """A rank may fit something by itself, such as a probe: most of those gradients come with no collective."""
+    votes: Counter[int] = Counter()
+    for step in rank.steps:
+        votes[step.optimizer] += -1 if step.micro and not step.of(Collective) else 1
+    return {0, *(optimizer for optimizer, count in votes.items() if count > 0)}
+
+
 class Meetings:
     """Picks out the events in which both ranks of a pair must take part."""
 
     def __init__(self, ranks: Sequence[Trace], pair: Pair) -> None:
         self._pair = set(pair)
-        # One rank may fit something by itself, such as a probe on the features.
-        self._optimizers = set.intersection(*({0, *(step.optimizer for step in ranks[n].steps)} for n in pair))
+        self._optimizers = set.intersection(*(_joint_optimizers(ranks[number]) for number in pair))
 
     def of(self, event: Message) -> Meeting | None:
         if isinstance(event, Update) and event.optimizer in self._optimizers:
