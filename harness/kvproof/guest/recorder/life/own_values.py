@@ -59,7 +59,7 @@ class _OwnValues:
             wrap(Tensor, name, functools.partial(self._read, name), needed_by=())
         for name in _TESTS:
             wrap(torch, name, functools.partial(self._read, name), needed_by=())
-            _builtins._register_builtin(getattr(torch, name), f"aten::{name}")  # type: ignore[no-untyped-call]
+            _builtins._register_builtin(getattr(torch, name), f"aten::{name}")
         for name in _CLOCKS:
             setattr(time, name, _Clock(getattr(time, name), self._lead))
 
@@ -102,7 +102,7 @@ class _OwnValues:
             return tensor
         reader = " ".join([name, *map(source_lines.place, source_lines.users_frames())])
         if self._is_logged(reader):
-            value = tensor.detach().sum(dtype=torch.float64).item()
+            value = float(tensor.detach().sum(dtype=torch.float64))
             self._observer.log(ValueRead(reader, "test" if is_test else "number", self._tape.window, value.hex()))
         kinds = self._provocation.kinds
         if reader not in self._provocation.readers or not self._is_provoked():
