@@ -40,7 +40,6 @@ class KeptState:
         self._pieces: dict[str, Piece] = {}  # within `_look`, and until they are handed over
         self._last: dict[str, StatePiece] = {}
         self._moving: set[str] = set()  # those that have changed
-        self._buffers: dict[int, str] = {}  # by the bit of each
         self._fed = self._fed_before = 0  # the masks of the losses: of this step, and of all earlier ones
         if observer.plan.role in ("rank", "replay"):
             observer.before_step.append(self._guarded(self._look))
@@ -105,8 +104,7 @@ class KeptState:
         if not (self._following and self._tape.listening):
             return original(wrapper, tensors, *args, **kwargs)
         with self._tape.paused(), unwatched():
-            names = [self._buffers.get(mark_of(tensor).own) for tensor in tensors] if self._observer.plan.rank else []
-            buffers = {name: tensor for name, tensor in zip(names, tensors) if name}
+            buffers = self._finder.buffers_among(tensors) if self._observer.plan.rank else {}
             before = {name: state_pieces.sketch("buffer", tensor) for name, tensor in buffers.items()}
         self._following = False
         try:
@@ -148,8 +146,6 @@ class KeptState:
         if isinstance(piece.value, Tensor):
             mark, bit = mark_of(piece.value), flow.bit(name)
             mask, mark.mask, mark.own = mark.mask, mark.mask | bit, bit
-            if piece.kind == "buffer":
-                self._buffers[bit] = name
             if changed:
                 changed.origins, changed.site = [origin for origin in ORIGINS if mask & ORIGINS[origin]], mark.site
                 changed.origins += ["stored"] * mark.stored

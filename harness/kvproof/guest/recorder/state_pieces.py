@@ -56,6 +56,7 @@ def _is_kept(found: Found) -> bool:
 class Finder:
     def __init__(self, models: Models) -> None:
         self._models = models
+        self._buffers: dict[str, tuple[dict[str, Any], str]] = {}  # where each is registered
         self._ways: set[str] = set()  # the paths that led to a piece, at the last full search
 
     def _modules(self, trained: set[int]) -> Iterator[tuple[str, Module]]:
@@ -68,12 +69,18 @@ class Finder:
             labels[label] += 1
             yield from unwrapped(top, f"{label}#{labels[label]}." if labels[label] > 1 else f"{label}.")
 
+    def buffers_among(self, tensors: list[Tensor]) -> dict[str, Tensor]:
+        """Name those that are pieces. The script may have assigned them anew since the last search."""
+        ids = set(map(id, tensors))
+        return {name: holder[key] for name, (holder, key) in self._buffers.items() if id(holder.get(key)) in ids}
+
     def find(self, *, anew: bool) -> dict[str, Piece]:
         """Unless `anew`, look only where pieces have been."""
         trained = [each for each in self._models.trained().values() if id(each) in self._models.learning]
         modules = list(self._modules(set(map(id, trained))))
         taken = {holdings.memory_of(each) for weight in trained for each in (weight, weight.grad) if each is not None}
         pieces: dict[str, Piece] = {}
+        self._buffers = {}
 
         def add(name: str, piece: Piece) -> None:
             memory = holdings.memory_of(piece.value) if isinstance(piece.value, Tensor) else None
@@ -87,6 +94,7 @@ class Finder:
                     taken.add(holdings.memory_of(tensor))
                 elif _is_whole(tensor):
                     add(path + name, Piece("buffer" if name in module._buffers else "weight", tensor))
+                    self._buffers[path + name] = module._buffers, name
         roots = [(path[:-1], module) for path, module in modules if not _keeps_local_statistics(module)]
         values = list(reachable.walk(roots, only=None if anew else self._ways))
         for found in holdings.shadows(values, self._models):

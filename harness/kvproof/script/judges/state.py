@@ -49,7 +49,7 @@ def _is_state(kept: Kept, trial: Trial, way: str = "") -> bool:
         is_data |= "multiplied" not in kept.uses or "pooled" not in kept.origins
     elif piece.kind == "variable" and not shared:
         is_data |= "pooled" not in kept.origins
-    return f"carried{way}" in kept.uses and not is_data
+    return (f"carried{way}" in kept.uses or kept.moves_on_rank_0_alone) and not is_data
 
 
 def _apart(kept: Kept) -> list[tuple[int, int, float]]:

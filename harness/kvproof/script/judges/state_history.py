@@ -91,6 +91,10 @@ class Kept:
         return all(len({piece.sketch for piece in own.values()}) == 1 for own in self.ranks)
 
     @property
+    def moves_on_rank_0_alone(self) -> bool:
+        return len(self.moves) > 2 and len({piece.sketch for own in self.ranks[1:] for piece in own.values()}) == 1
+
+    @property
     def has_one_shape(self) -> bool:
         """What has a row for each sample is larger in the joined replay, or varies with the batch."""
         runs = [*self.ranks, self.joined]

@@ -56,7 +56,7 @@ def main():
             optimizer.step()
             meter.add(loss.item())
             dist.all_reduce(net.load)
-            net.bias += 0.01 * (net.load.mean() - net.load)
+            net.bias = net.bias + 0.01 * (net.load.mean() - net.load)
             net.load.zero_()
         print(rank, f"{meter.value:.3f}")
 
