@@ -102,6 +102,7 @@ class _Replayed:
 
     def __init__(self, trial: Trial, count: int) -> None:
         self._trial = trial
+        self.found_a_factor = False  # it explains why what is made from that piece differs too
         steps = [] if trial.mirrored else [Comparison(trial, index, before_clip=False) for index in range(count)]
         # With other micro-batches than the ranks have, state that each of them updates moves at another pace.
         self._alike = {each.index: each for each in steps if each.joined and each.joined.micro == each.ranks[0].micro}
@@ -166,6 +167,7 @@ class _Replayed:
             seen = seen or f"before the broadcast, a rank is {lost[0][1]:.2g} (relative) from rank 0"
             return _finding(kept, step, "fail", "local-state", message, seen, _REDUCE)
         if factor := self.factor(kept):
+            self.found_a_factor = True
             return self._scaled(kept, factor)
         if (usual or len(exact) < 2) and (site := summed_means.site_of(kept, self._trial)):
             devices = self._trial.devices
@@ -255,6 +257,8 @@ def judge(trial: Trial) -> Iterator[Outcome]:
             counts["values against the other ranks"] += 0 if apart else len(kept.steps)
             is_local = (apart or any(kept.overwritten)) and not found and "local" not in kept.origins
             names["local" if is_local else "agreed"].append(kept.name)
+    if replayed and replayed.found_a_factor:
+        findings = [(kept, found) for kept, found in findings if found.cause != "state-differs"]
     yield from _merged(findings)
     if names["local"] and not findings:
         yield Note(f"The ranks differ in state that they were not seen to train with as it is: {some(names['local'])}.")

@@ -2,7 +2,6 @@
 
 import copy
 
-
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
