@@ -79,7 +79,8 @@ def _between_ranks(kept: Kept, apart: list[tuple[int, int, float]], trial: Trial
             return None
         message = f"the ranks {'train against' if trains else 'evaluate'} different copies of the weights"
         pattern = "make the copy after the model is wrapped or broadcast, and update it on every rank"
-        found = _finding(kept, step, "fail", "stale-copy", message, seen, pattern)
+        fades = step == 0 and not (trains or stale)  # every rank moves its own towards the same weights
+        found = _finding(kept, step, "warn" if fades else "fail", "stale-copy", message, seen, pattern)
         return found if kept.site else replace(found, where=place(found.where, site or ""))
     if not trains:
         return None
@@ -255,8 +256,10 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         findings += [(kept, found)] if found else []
         if is_state or kept.first.kind in (*_REGISTERED, "shadow"):
             counts["values against the other ranks"] += 0 if apart else len(kept.steps)
-            is_local = (apart or any(kept.overwritten)) and not found and "local" not in kept.origins
-            names["local" if is_local else "agreed"].append(kept.name)
+            ends_apart = bool(apart) and (apart[-1][0] == kept.steps[-1] or kept.first.kind not in _COPIES)
+            is_local = (ends_apart or any(kept.overwritten)) and not found and "local" not in kept.origins
+            names["local"] += [kept.name] * is_local
+            names["agreed"] += [kept.name] * (not apart)
     if replayed and replayed.found_a_factor:
         findings = [(kept, found) for kept, found in findings if found.cause != "state-differs"]
     yield from _merged(findings)
