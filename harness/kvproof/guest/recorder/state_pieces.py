@@ -15,7 +15,7 @@ from kvproof.guest.protocol.state import StatePiece
 from . import holdings, reachable, traced_numbers
 from .flow import share_of_storage
 from .reachable import Found
-from .tensors import dtype_name, folded, numpy, raw
+from .tensors import dtype_name, folded, raw
 from .weights import Models, unwrapped
 
 _WIDTH = 16
@@ -46,7 +46,8 @@ def _is_whole(value: object) -> bool:
 def _is_kept(found: Found) -> bool:
     """Leave out activations, slices of the data, and what a library's own objects count."""
     value, owner = found.value, found.owner
-    scripts = owner is None or issubclass(type(owner), Module) or reachable.is_users_class(type(owner))
+    kind: Any = type(owner)
+    scripts = owner is None or issubclass(kind, Module) or reachable.is_users_class(kind)
     if traced_numbers.is_number(value):
         size = getattr(value, "size", 1)
         return size > 0 and (scripts or size > 1)
@@ -115,7 +116,7 @@ class Finder:
 def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return torch.view_as_real(value.detach().resolve_conj()) if value.is_complex() else value.detach()
-    return torch.from_numpy(numpy.array(traced_numbers.plain(value), dtype="float64", order="C"))
+    return traced_numbers.as_tensor(value)
 
 
 def _finite(tensor: Tensor) -> Tensor:

@@ -9,8 +9,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from .flow import Flow
-from .tensors import numpy
+
+try:
+    import numpy
+except ImportError:
+    numpy = None  # type: ignore[assignment]
 
 
 def is_number(value: object) -> bool:
@@ -32,11 +39,16 @@ def plain(value: Any) -> Any:
     return value.plain_ if type(value) is _Float else value.view(numpy.ndarray) if type(value) is _Array else value
 
 
+def as_tensor(value: Any) -> Tensor:
+    return torch.from_numpy(numpy.array(plain(value), dtype="float64", order="C"))
+
+
 def traced(value: Any, mask: int, flow: Flow) -> Any:
     """Return a stand-in for a number, and any other value as it is."""
     if not is_number(value):
         return value
     value = plain(value)
+    result: Any
     if numpy is not None and type(value) is numpy.ndarray:
         result = value.view(_Array)
         ends = [value.flat[0], value.flat[-1]] if value.size else []

@@ -255,11 +255,12 @@ def judge(trial: Trial) -> Iterator[Outcome]:
             names["unreplayed"] += [kept.name] * (bool(kept.moves) and not found and 2 * matched <= len(exact))
         findings += [(kept, found)] if found else []
         if is_state or kept.first.kind in (*_REGISTERED, "shadow"):
-            counts["values against the other ranks"] += 0 if apart else len(kept.steps)
+            agreed = [step for step in kept.steps if not apart or (kept.first.kind in _COPIES and step > apart[-1][0])]
+            counts["values against the other ranks"] += len(agreed)
             ends_apart = bool(apart) and (apart[-1][0] == kept.steps[-1] or kept.first.kind not in _COPIES)
             is_local = (ends_apart or any(kept.overwritten)) and not found and "local" not in kept.origins
             names["local"] += [kept.name] * is_local
-            names["agreed"] += [kept.name] * (not apart)
+            names["agreed"] += [kept.name] * bool(agreed)
     if replayed and replayed.found_a_factor:
         findings = [(kept, found) for kept, found in findings if found.cause != "state-differs"]
     yield from _merged(findings)
@@ -269,8 +270,12 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         listed = some(names["unreplayed"])
         yield Note(f"The ranks agree on {listed}, but no replay could show that one device gets the same.")
     if any(counts.values()):
-        summary = f"the ranks agree on {len(names['agreed'])} pieces of state at every step"
+        summary = f"the ranks agree on {len(names['agreed'])} pieces of state"
         yield Pass({kind: number for kind, number in counts.items() if number}, summary=summary)
+    elif names["local"] and not findings:
+        yield skipped(
+            f"the ranks differ in all their state, and were not seen to train with it: {some(names['local'])}"
+        )
     elif not findings:
         yield skipped("the script was not seen to keep state that the ranks should agree on, besides what it trains")
 

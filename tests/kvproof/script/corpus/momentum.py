@@ -43,7 +43,7 @@ for epoch in range(6):
         with torch.no_grad():
             keys = teacher(pair[:, 1])
         queries = model(pair[:, 0])
-        loss = F.cross_entropy(queries, F.softmax((keys - memory.centre) / 0.5, dim=1))
+        loss = -(F.softmax((keys - memory.centre) / 0.5, dim=1) * queries.log_softmax(1)).sum(1).mean()
         loss = loss + 0.1 * (queries @ memory.queue.T).logsumexp(1).mean()
         optimizer.zero_grad()
         loss.backward()
