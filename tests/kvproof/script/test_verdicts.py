@@ -36,7 +36,8 @@ def spoil(runs, index, value=np.nan, **fields):
 
 def test_each_pass_says_what_it_compared():
     results = verdicts_of(healthy()).results
-    assert [each.check for each in results if each.verdict != "pass"] == [
+    needs_no_long_run = [each for each in results if each.message != healthy().no_lives]
+    assert [each.check for each in needs_no_long_run if each.verdict != "pass"] == [
         "replicas.state",
         "equivalence.update",
         "data.order",
