@@ -137,6 +137,7 @@ class ScriptRunner:
             plan = replace(self._plan(f"life{number}", "life"), world=run.devices, steps=run.steps, listing_s=0)
             life = replace(run.life, began=self._began, folder=self._folder_of_weights(run))
             plan = replace(plan, life=life, takes_files=run.files == "take", leaves_files=bool(run.files))
+            plan = replace(plan, seed=plan.seed + plan.takes_files)  # an unseeded script does not draw the same again
             added = shlex.split(self._request.resume_with) if plan.takes_files else []
             batches = [run.epoch_batches] * run.devices
             plans.append(replace(plan, arguments=[*plan.arguments, *added], batches_by_rank=batches))
@@ -210,7 +211,7 @@ class ScriptRunner:
 
     def _changes(self, plan: Plan) -> list[Change]:
         """Return those that no process can notice by itself."""
-        made = [f"its random generators started from --seed {plan.seed}, differently on each rank"]
+        made = [f"its random generators started from --seed {self._request.seed}, differently on each rank"]
         made += launch.changes(os.environ, as_ranks=plan.launch == "ranks")
         if plan.hidden:
             hidden = some(map(os.path.relpath, plan.hidden))

@@ -65,6 +65,7 @@ class Loaders:
         self._trained: list[LoaderPass] = []
         self._lengths: dict[int, int] = {}
         self._hurrying = False
+        self.before_batch: list[Callable[[LoaderPass], None]] = []  # or before it is found that there is none
         self.on_batch: list[Callable[[LoaderPass, Parcel, LoaderBatch], None]] = []  # each may add to the event
         if observer.plan.limit_s:
             observer.before_update.append(self._start_clock)
@@ -180,6 +181,8 @@ class Loaders:
     def next_batch(self, epoch: LoaderPass) -> object:
         epoch.threaded |= threading.current_thread() is not threading.main_thread()
         self._note_evaluation(epoch)
+        for asked in self.before_batch:
+            asked(epoch)
         self._fetched = [*(other for other in self._fetched if other is not epoch), epoch]
         if self._ends_early(epoch):
             raise StopIteration

@@ -14,9 +14,27 @@ _FEWEST = 6  # shared samples; fewer may be equal samples in the data
 _OWN_SHARE = 0.1  # a rank that evaluates on more of its own training samples means to, or the data has many repeats
 
 
-def _trained_keys(rank: Trace) -> set[int]:
+def _trained(rank: Trace) -> tuple[set[int], set[int]]:
+    """Samples are told apart by the model's inputs, and, since those may be augmented, by their places in a dataset."""
     passes = {(use.site, use.loader, use.epoch) for use in rank.of(LoaderUse) if use.training}
-    return {key for each in rank.of(LoaderBatch) if (each.site, each.loader, each.epoch) in passes for key in each.keys}
+    batches = (each for each in rank.of(LoaderBatch) if (each.site, each.loader, each.epoch) in passes)
+    return {row for step in rank.steps for row in step.rows}, {key for each in batches for key in each.keys}
+
+
+def _evaluated(rank: Trace) -> tuple[set[int], set[int]]:
+    events = rank.of(Evaluation)
+    return {row for each in events for row in each.rows}, {key for each in events for key in each.keys}
+
+
+def leaked_by_restart(before: Sequence[Trace], restart: Sequence[Trace]) -> int:
+    """Count the samples that a restart evaluates on, and that the run before it had kept for training."""
+    counts = []
+    for kind in (0, 1):
+        trained = set[int]().union(*(_trained(rank)[kind] for rank in before))
+        old, new = (set[int]().union(*(_evaluated(rank)[kind] for rank in ranks)) for ranks in (before, restart))
+        shared = len(new & trained)
+        counts.append(shared if old and shared >= _FEWEST and len(old & trained) <= _OWN_SHARE * shared else 0)
+    return max(counts)
 
 
 def _leak(evaluated: Sequence[set[int]], trained: Sequence[set[int]]) -> tuple[int, int] | None:
@@ -30,16 +48,14 @@ def _leak(evaluated: Sequence[set[int]], trained: Sequence[set[int]]) -> tuple[i
 
 @lives.of_a_sound_start
 def judge(trial: Trial) -> Iterator[Outcome]:
-    """Samples are told apart by the model's inputs, and, since those may be augmented, by their places in a dataset."""
     _, ranks = lives.reaching(trial, evaluation.has_evaluated)
     events = [rank.of(Evaluation) for rank in ranks]
-    rows = [{row for each in own for row in each.rows} for own in events]
-    keys = [{key for each in own for key in each.keys} for own in events]
     if not any(events):
         yield evaluation.not_reached(ranks)
         return
-    trained_rows = [{row for step in rank.steps for row in step.rows} for rank in ranks]
-    for evaluated, trained in ((rows, trained_rows), (keys, list(map(_trained_keys, ranks)))):
+    rows, keys = zip(*map(_evaluated, ranks), strict=True)
+    trained_rows, trained_keys = zip(*map(_trained, ranks), strict=True)
+    for evaluated, trained in ((rows, trained_rows), (keys, trained_keys)):
         if found := _leak(evaluated, trained):
             rank, shared = found
             yield Finding(

@@ -28,8 +28,8 @@ class Metric:
     def label(self) -> str:
         """Return the words that lead up to it."""
         *before, _ = self.actual.name.split("#")
-        words = before[self.actual.position].split()[-4:] if self.actual.position < len(before) else []
-        return " ".join(words).strip(" :=,|{('\"") or self.actual.name[:60]
+        leads = (" ".join(text.split()[-4:]).strip(" :=,|/*{('\"") for text in before[: self.actual.position + 1])
+        return next(filter(None, reversed(list(leads))), self.actual.name[:60])
 
 
 def relative_gap(one: float, other: float) -> float:

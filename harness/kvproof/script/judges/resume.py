@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kvproof.guest.protocol.events import Load
+from kvproof.guest.protocol.life import FileUse
 from kvproof.guest.protocol.script import Change
 from kvproof.model.passing import Pass
 from kvproof.script.judges import lives, restarts, resumed_course, resumed_state
@@ -26,8 +27,11 @@ def _interruptions(trial: Trial) -> Iterator[Interruption | Finding]:
         yield restarts.interrupt(trial, run, ranks, steps, resizes=not number)
 
 
-def _line_of_load(restart: Sequence[Trace]) -> str:
-    return next((load.site for rank in restart for load in rank.of(Load) if load.site), "")
+def _line_of_load(cut: Interruption, restart: Sequence[Trace]) -> str:
+    read = cut.files_read(restart)
+    sites = [use.site for rank in restart for use in rank.of(FileUse) if use.how == "read" and use.path in read]
+    loads = {load.site for rank in restart for load in rank.of(Load)}
+    return next((site for site in sites if site in loads), "")
 
 
 def _broken(restart: Sequence[Trace]) -> Trace | None:
@@ -65,7 +69,7 @@ def _taken_an_older(cut: Interruption, restart: Sequence[Trace], anchor: int) ->
             "fail",
             "position-lost",
             "the restart takes an older checkpoint than the newest of its series",
-            _line_of_load(restart),
+            _line_of_load(cut, restart),
             f"that of step {anchor}",
             f"that of step {max(newer)}",
             "sort the checkpoints by their numbers, and not by their names",
@@ -87,7 +91,7 @@ def _judge_restart(trial: Trial, cut: Interruption) -> Iterator[Outcome]:
         lost = list(resumed_state.compare(cut.ranks, restart, anchor))
         course = resumed_course.Course(trial, cut, restart, anchor)
         outcomes = [*lost, *course.compare(has_its_state=all(isinstance(each, Pass) for each in lost))]
-        loaded = f"loaded at {line}" if (line := _line_of_load(restart)) else ""
+        loaded = f"loaded at {line}" if (line := _line_of_load(cut, restart)) else ""
         for each in outcomes:
             yield replace(each, where=place(moment, each.where, loaded)) if isinstance(each, Finding) else each
         if cut.run.epoch_batches:
@@ -121,5 +125,5 @@ def judge_resized(trial: Trial) -> Iterator[Outcome]:
     elif anchor not in restarts.held(cut.ranks[0]) or not anchor or not restarts.held(alone[0]):
         yield skipped("on one device, the script does not train on from the ranks' checkpoint")
     else:
-        where = place(f"the save after step {anchor}", f"loaded at {_line_of_load(alone)}")
+        where = place(f"the save after step {anchor}", f"loaded at {_line_of_load(cut, alone)}")
         yield resumed_state.compare_resized(cut.ranks, same, alone[0], anchor, where)

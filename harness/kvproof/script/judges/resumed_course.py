@@ -8,7 +8,7 @@ from kvproof.guest.protocol.epochs import LoaderBatch
 from kvproof.guest.protocol.life import Chance, EvaluationBegins
 from kvproof.guest.protocol.schedules import Schedule
 from kvproof.model.passing import Pass
-from kvproof.script.judges import draws, lives, restarts, short_runs
+from kvproof.script.judges import draws, held_out, lives, restarts, short_runs
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, some
 from kvproof.script.judges.metrics import relative_gap
 from kvproof.script.judges.restarts import Interruption
@@ -92,6 +92,10 @@ class Course:
     def compare(self, *, has_its_state: bool) -> Iterator[Outcome]:
         apart = self._first(_apart)
         found = [*self._schedule(apart[0] if apart else math.inf), *self._samples(), *self._length(alike=not apart)]
+        if leaked := held_out.leaked_by_restart(self._cut.ranks, self._restart):
+            message = "the restart splits the data anew, and evaluates on samples that the run has trained on"
+            remedy = "split the data with a fixed seed, or save the split"
+            found.insert(0, Finding("fail", "random-state-lost", message, "", f"{leaked} such samples", "none", remedy))
         if has_its_state and not any(each.verdict == "fail" for each in found):
             found += self._draws_or_unknown(*apart) if apart else self._saves()
         yield from found

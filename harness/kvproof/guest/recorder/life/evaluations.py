@@ -57,6 +57,7 @@ class Evaluations:
         self._generators: list[int] = []
         calls.around_evaluation = self._call
         calls.before_training.append(self._before_training)
+        loaders.before_batch.append(self._before_batch)
         loaders.on_batch.append(self._note_batch)
         collectives.watch(self._note_collective)
 
@@ -99,12 +100,13 @@ class Evaluations:
             return None
         name = f"{number}.{count - 1}"
         self._first, self._passes, self._places = type(module), [], set()
-        self._figures.begin(self._has_batches_left)
+        self._figures.begin()
         self._weights.begin(name)
         return Evaluation(source_lines.site(), name, buffers=digest([local(each) for each in module.buffers()]))
 
-    def _has_batches_left(self) -> bool:
-        return any(epoch.held() is not None and not (epoch.ended or epoch.cut) for epoch in self._passes[-1:])
+    def _before_batch(self, epoch: LoaderPass) -> None:
+        if self._current and epoch in self._passes:
+            self._figures.before_call(continues=True)
 
     def _call(self, call: Callable[[], Any], module: Module, arguments: Any) -> Any:
         if not self._is_evaluating:

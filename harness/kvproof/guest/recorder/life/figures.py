@@ -54,7 +54,6 @@ _SINKS: list[tuple[str, str, str, Reader]] = [
 class Figures:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._in_progress: Callable[[], bool] = lambda: False
         self._is_open = False
         self._kept: list[Figure] = []
         self._recent: list[Figure] = []  # since the last call of a model
@@ -100,9 +99,7 @@ class Figures:
         return original(text)
 
     def _add(self, figures: list[Figure]) -> None:
-        if self._in_progress():
-            self._of_batches.update(figure.name for figure in figures)
-        elif len(self._kept) + len(self._recent) < _MOST_FIGURES:
+        if len(self._kept) + len(self._recent) < _MOST_FIGURES:
             self._recent += figures
 
     def follow_file(self, path: str, site: str, *, appends: bool) -> None:
@@ -122,14 +119,12 @@ class Figures:
                     for line in os.pread(file.fileno(), end - start, start).decode().splitlines():
                         self._recent += figures_in(line, site)[: max(0, _MOST_FIGURES - len(self._recent))]
 
-    def begin(self, in_progress: Callable[[], bool]) -> None:
-        """`in_progress` says whether the evaluation's loader has batches left."""
-        self._in_progress = in_progress
+    def begin(self) -> None:
         self._read_files(list(self._files))
         self._is_open, self._kept, self._recent, self._of_batches, self._unfinished = True, [], [], set(), ""
 
     def before_call(self, *, continues: bool) -> None:
-        """`continues` says that the call is for one more batch of the same data."""
+        """`continues` says that the script is still in its loop over the same data."""
         self._read_files(list(self._files))
         if continues:
             self._of_batches.update(figure.name for figure in self._recent)
