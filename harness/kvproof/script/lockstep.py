@@ -72,7 +72,9 @@ class Lockstep:
     def _end_ranks_that_are_stuck(self, quiet_s: float) -> None:
         running = [rank for rank in self._ranks if not rank.ended]
         failed = [rank for rank in self._ranks if rank.trace.ending.how in ("crashed", "refused")]
-        if failed and time.monotonic() - failed[0].progress_at > _AFTER_CRASH_S:
+        if any(rank.ended and rank.trace.happened("held-back") for rank in self._ranks):
+            how = "stopped"
+        elif failed and time.monotonic() - failed[0].progress_at > _AFTER_CRASH_S:
             how = "cut"
         elif running and self._hang(running):
             how = "hung"

@@ -138,6 +138,7 @@ class ScriptRunner:
             life = replace(run.life, began=self._began, folder=self._folder_of_weights(run))
             plan = replace(plan, life=life, takes_files=run.files == "take", leaves_files=bool(run.files))
             plan = replace(plan, seed=plan.seed + plan.takes_files)  # an unseeded script does not draw the same again
+            plan = replace(plan, hidden=old_checkpoints.in_the_way_of(run.rewrites))
             added = shlex.split(self._request.resume_with) if plan.takes_files else []
             batches = [run.epoch_batches] * run.devices
             plans.append(replace(plan, arguments=[*plan.arguments, *added], batches_by_rank=batches))
@@ -192,7 +193,7 @@ class ScriptRunner:
             shown_cards=self._shown_cards if plan.world == 1 else 0,
             cards_for_libraries=self._cards_for_libraries,
             position=position,
-            hidden=self._hidden,
+            hidden=[*self._hidden, *plan.hidden],
         )
         if plan.launch != "ranks":
             variables = launch.variables_for_launcher(world=plan.world)
@@ -215,7 +216,7 @@ class ScriptRunner:
         made += launch.changes(os.environ, as_ranks=plan.launch == "ranks")
         if plan.hidden:
             hidden = some(map(os.path.relpath, plan.hidden))
-            made.append(f"an earlier run's {hidden} was hidden from it, so that it starts from its first step")
+            made.append(f"an earlier run's {hidden} was hidden from it")
         if plan.shown_cards:
             made.append(f"on one device it counted {plan.shown_cards} cards, since it does not train with fewer")
         if plan.cards_for_libraries:

@@ -57,14 +57,16 @@ def test_a_restart_that_ignores_its_arguments_is_an_error(check):
     )
 
 
-def test_a_long_run_uploads_nothing(check):
+def test_beyond_its_steps_a_script_uploads_nothing(check):
     with socket.create_server(("127.0.0.1", 0)) as server:
         upload = f"import socket; socket.create_connection({server.getsockname()}).sendall(b'weights')\n"
-        record = check(VALIDATED, ("range(2)", "range(4)"), ("dist.destroy_process_group()\n", upload))
-        assert not select.select([server], [], [], 0)[0]
+        record = check(VALIDATED, ('"best.pt")\n', f'"best.pt"); {upload}'))
+        while select.select([server], [], [], 0)[0]:
+            with server.accept()[0] as line:
+                assert line.recv(10) == b""
     assert not [each.cause for each in record.results if each.cause]
     assert result(record, "metrics.evaluation").verdict == "pass"
-    assert any("the network was closed" in change for change in changes(record))
+    assert any("where it would send data" in change for change in changes(record))
 
 
 def test_local_batch_statistics_and_a_metric_in_a_file_raise_no_alarm(check):

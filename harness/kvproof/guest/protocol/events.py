@@ -81,7 +81,7 @@ class Save(Routine):
     site: str
     path: str  # none where it is given an open file, or writes several
     elements: int = 0  # of floating-point tensors, as far as this process holds them
-    like_weights: int = 0  # of those tensors that have the shape of a trained weight, each as a whole
+    like_weights: int = 0  # of those tensors that have the shape of a weight, each as a whole
 
 
 @dataclass

@@ -15,6 +15,7 @@ class Life(Message):
     began: float = 0.0  # the time of the check's start: no older file is one that the script wrote
     snapshots: list[int] = field(default_factory=list)  # the numbers of steps after which `Held` is logged
     # "keep": store the weights of each evaluation. "take": evaluate with those. "scramble": with them spoilt.
+    # "scramble others": spoilt on all ranks but 0.
     weights: str = ""
     folder: str = ""  # in which they are stored. A judge gives the name of the run that kept them
     unsettled: bool = False  # it trains from other weights than it would
@@ -80,7 +81,6 @@ class Evaluation(Message):
     widths: list[int] = field(default_factory=list)  # the elements of a row
     narrow: bool = False  # it computed in 16 bits
     drew: bool = False  # from a global random generator
-    communicates: bool = False  # its rank has reduced, gathered or sent something since it began
     cut: bool = False  # kvproof ended it early, or it had too many samples to list
     buffers: int = 0  # a digest
     lacking: list[str] = field(default_factory=list)  # the tensors for which it was to take the ranks', and found none

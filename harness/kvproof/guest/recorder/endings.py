@@ -22,7 +22,7 @@ from .patching import wrap
 
 # How the recorder's own code hands a call of the script's on to compiled code, which raises with no frame of its own.
 _PASSES_ON = re.compile(r"\b(original|operator|function|redispatch|_op_dk|wait|to)\(")
-_IN_PLACE_OF_THE_SYSTEM = tuple(os.path.join(source_lines.RECORDER, name) for name in ("sandbox", "life/outbound.py"))
+_IN_PLACE_OF_THE_SYSTEM = tuple(os.path.join(source_lines.RECORDER, name) for name in ("sandbox", "outbound.py"))
 
 
 def _is_ours(error: BaseException, frames: traceback.StackSummary) -> bool:

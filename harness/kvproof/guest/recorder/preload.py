@@ -66,10 +66,8 @@ def watch_imports() -> Callable[[], list[str]]:
         return [name for name, module in shared if str(vars(module).get("__file__")).startswith(folders)]
 
     def audit(event: str, _: object) -> None:
-        if event in ("os.putenv", "os.unsetenv") and not final:
-            files = (frame.f_code.co_filename for frame in source_lines.frames())
-            if source_lines.is_users(next((file for file in files if not source_lines.is_plumbing(file)), "<")):
-                final.append(imported())
+        if event in ("os.putenv", "os.unsetenv") and not final and source_lines.is_at_the_users_call():
+            final.append(imported())
 
     sys.addaudithook(audit)
     return lambda: final[0] if final else imported()

@@ -41,6 +41,7 @@ from .loaders import Loaders
 from .membership import Membership, is_helper
 from .observer import Observer
 from .operators import Operators
+from .outbound import Outbound
 from .patching import gaps
 from .schedules import Schedules
 from .steps import Steps
@@ -69,6 +70,7 @@ class _Recorder:
         Groups(observer, self.membership)
         self._children = Children(observer)
         self.endings = Endings(observer, self._wind_up)
+        Outbound(observer, self.endings)
         self.heartbeat = Heartbeat(observer.channel, lambda: observer.operations)
         if plan.role == "baseline":
             old_checkpoints.watch(observer)

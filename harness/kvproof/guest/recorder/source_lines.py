@@ -77,6 +77,12 @@ def called_by_user() -> bool:
     return is_users(next(frames()).f_code.co_filename)
 
 
+def is_at_the_users_call() -> bool:
+    """Say whether the user's code has called what is running, directly or through the standard library."""
+    files = (frame.f_code.co_filename for frame in frames())
+    return is_users(next((file for file in files if not is_plumbing(file)), "<"))
+
+
 def called_by_torch() -> bool:
     return str(next(frames()).f_globals.get("__name__")).partition(".")[0] == "torch"
 

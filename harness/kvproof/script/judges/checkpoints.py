@@ -1,9 +1,10 @@
 """What is saved holds the whole model, and no two ranks use one file at the same time."""
 
 import os
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
+from operator import attrgetter
 
 from kvproof.guest.protocol.events import Collective, Save, Update
 from kvproof.guest.protocol.life import FileUse
@@ -96,25 +97,36 @@ def _files(ranks: Sequence[Trace]) -> Iterator[Outcome]:
     yield Pass({"files": len(written)}, summary="no two ranks use a checkpoint's file at once")
 
 
-def _contents(on_ranks: dict[int, list[Save]], on_one: dict[int, list[Save]]) -> Outcome:
-    """Compare the first saves that both runs make at the same lines."""
-    for steps, together in on_ranks.items():
-        sites = {save.site for save in together}
-        alike = ([save for save in each if save.site in sites] for each in on_one.values())
-        if due := next((sum(save.like_weights for save in each) for each in alike if each), 0):
-            kept = {save.path or id(save): save.elements for save in together}  # a file holds its last writer's
-            if (saved := sum(kept.values())) >= due:
-                return Pass({"saves": len(together)}, summary="the ranks save as many numbers as one device")
-            return Finding(
+def _total(saves: list[Save], size: Callable[[Save], int]) -> int:
+    """A file holds only what its last writer saved."""
+    return sum({(save.site, save.path or id(save)): size(save) for save in saves}.values())
+
+
+def _contents(on_ranks: dict[int, list[Save]], on_one: dict[int, list[Save]]) -> Iterator[Outcome]:
+    """Compare what the ranks save at some lines, at the most, with what one device first saves there."""
+    firsts: dict[str, int] = {}
+    for saves in on_one.values():
+        for site in {save.site for save in saves}:
+            firsts.setdefault(site, _total([save for save in saves if save.site == site], attrgetter("like_weights")))
+    fullest: dict[frozenset[str], tuple[int, int]] = {}
+    for steps, saves in on_ranks.items():
+        sites = frozenset(save.site for save in saves)
+        fullest[sites] = max(fullest.get(sites, (0, 0)), (_total(saves, attrgetter("elements")), steps))
+    for sites, (saved, steps) in fullest.items():
+        if not (due := sum(firsts.get(site, 0) for site in sites)):
+            yield Note(f"One device saved no weights at {some(sorted(sites))}, so one rank's shard would pass there.")
+        elif saved >= due:
+            yield Pass({"saves": 1}, summary="the ranks save as many numbers as one device")
+        else:
+            yield Finding(
                 "fail",
                 "partial-checkpoint",
                 "the checkpoint holds only a part of the weights or of the optimizer's state",
-                place(f"after step {steps}", max(together, key=lambda save: save.elements).site),
+                place(f"after step {steps}", max(on_ranks[steps], key=attrgetter("elements")).site),
                 f"{saved} numbers, from all the ranks that save",
                 f"{due} or more, as one device saves there",
                 "gather the shards on every rank before rank 0 saves, or have each rank save its own",
             )
-    return Note("One device did not come to the same save, so a checkpoint with only one rank's shard would pass.")
 
 
 @lives.of_a_sound_start
@@ -127,4 +139,4 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         return
     yield from outcomes
     one = lives.ranks_of(trial, evaluation.on_one_device(run, ranks)) if trial.baseline.steps else []
-    yield _contents(saves, lives.saves(one))
+    yield from _contents(saves, lives.saves(one))

@@ -41,12 +41,14 @@ def _by_name(trace: Trace) -> dict[str, Evaluation]:
 
 
 def on_one_device(run: LifeRun, ranks: Sequence[Trace], weights: str = "take") -> LifeRun:
-    """Return the run in which one device evaluates with the ranks' weights, and which comes to their first save."""
-    wanted, saves = {event.name for _, event in _wanted(ranks)}, weights == "take" and bool(lives.saves(ranks))
+    """Return the run in which one device evaluates with the ranks' weights, and which comes to their saves."""
+    wanted, saves = {event.name for _, event in _wanted(ranks)}, lives.saves(ranks) if weights == "take" else {}
+    last = max(lives.EARLY_STEPS, min(saves, default=0))
+    sites = {save.site for steps, each in saves.items() if steps <= last for save in each}
 
     def until(traces: Sequence[Trace]) -> bool:
-        has_saved = any(steps < len(traces[0].steps) for steps in lives.saves(traces)) if saves else True
-        return has_saved and wanted <= _by_name(traces[0]).keys()
+        done = (each for steps, each in lives.saves(traces).items() if steps < len(traces[0].steps))
+        return sites <= {save.site for each in done for save in each} and wanted <= _by_name(traces[0]).keys()
 
     life = replace(run.life, weights=weights, folder=run.name)
     name, share = f"{run.name}, one device, {weights}", run.share * run.devices
@@ -141,15 +143,15 @@ def _wrong(turn: _Round, found: list[Metric]) -> list[Metric]:
         each
         for each in found
         if not each.agrees(turn.rounding)
-        and not (each.actual.unit and any(metrics.are_close(each.expected, other, 0.0) for other in right))
+        and not (each.actual.unit and any(metrics.look_alike(each.expected, other) for other in right))
     ]
 
 
-def _explained(turn: _Round, wrong: Metric) -> tuple[str, str, str]:
-    """Return the cause, what is the matter, and the usual remedy."""
+def _explained(turn: _Round, wrong: Metric, own: set[metrics.Slot]) -> tuple[str, str, str]:
+    """Return the cause, what is the matter, and the usual remedy. The other ranks have no part in `own`."""
     served, due = turn.served.total(), turn.due.total()
     on_ranks = {figure.value for part in turn.parts if (figure := metrics.slots(part).get(wrong.slot))}
-    is_own = len(turn.parts) < turn.devices or len(on_ranks) > 1 or not turn.parts[0].communicates
+    is_own = len(turn.parts) < turn.devices or len(on_ranks) > 1 or wrong.slot in own
     if is_own and not turn.is_whole_on_rank_0:
         share = f"it comes from rank 0's share: {sum(turn.parts[0].batches)} of {sum(turn.one.batches)} samples"
         return "metric-of-a-share", share, "all-reduce the sums and the counts, or evaluate all samples on one rank"
@@ -166,9 +168,9 @@ def _explained(turn: _Round, wrong: Metric) -> tuple[str, str, str]:
     return "metric-differs", "the ranks' results are not combined as one device's are", remedy
 
 
-def _finding(turn: _Round, wrong: list[Metric]) -> Finding:
+def _finding(turn: _Round, wrong: list[Metric], own: set[metrics.Slot]) -> Finding:
     worst = max(wrong, key=lambda each: each.gap)
-    cause, matter, remedy = _explained(turn, worst)
+    cause, matter, remedy = _explained(turn, worst, own)
     is_sure = worst.gap >= _SMALL and not (turn.one.narrow and turn.output_gap and cause == "metric-differs")
     shown = {each.label: each for each in (worst, *wrong)}
     return Finding(
@@ -182,12 +184,14 @@ def _finding(turn: _Round, wrong: list[Metric]) -> Finding:
     )
 
 
-def _compare(ranks: Sequence[Trace], one: Trace, chosen: set[metrics.Slot]) -> Iterator[Outcome]:
+def _compare(
+    ranks: Sequence[Trace], one: Trace, chosen: set[metrics.Slot], own: set[metrics.Slot]
+) -> Iterator[Outcome]:
     earlier: list[Figure] = []
     for number, turn in enumerate(_rounds(ranks, one)):
         found = metrics.among(chosen, turn.parts[0], turn.one, is_first=not number)
         # The best value so far may stem from evaluations in between, for which one device had its own weights.
-        repeats = [each for each in found if any(metrics.are_close(each.expected, old, 0.0) for old in earlier)]
+        repeats = [each for each in found if any(metrics.look_alike(each.expected, old) for old in earlier)]
         found = [each for each in found if each not in repeats or each.agrees(turn.rounding)]
         earlier += [each.expected for each in found]
         site = turn.parts[0].site
@@ -202,7 +206,7 @@ def _compare(ranks: Sequence[Trace], one: Trace, chosen: set[metrics.Slot]) -> I
         elif reason := turn.why_unlike:
             yield skipped(f"the metrics of the evaluation at {site} cannot be compared: {reason}")
         else:
-            yield _finding(turn, wrong)
+            yield _finding(turn, wrong, own)
 
 
 def _differ(outcomes: list[Outcome]) -> bool:
@@ -224,17 +228,24 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         yield replace(found := not_reached([one]), message=f"on one device, {found.message}")
         return
     chosen = _moved_by(one, spoilt)
-    outcomes = list(_compare(ranks, one, chosen))
+    outcomes = list(_compare(ranks, one, chosen, set()))
     local_buffers = any(len({part.buffers for part in turn.parts}) > 1 for turn in _rounds(ranks, one))
     if local_buffers and not all(isinstance(each, Pass) for each in outcomes):
         ranks = lives.ranks_of(trial, replace(taking, name=f"{run.name}, again", devices=run.devices))
-        outcomes = [*_compare(ranks, one, chosen), Note("The ranks' buffers differ, so all evaluated with rank 0's.")]
+        outcomes = [
+            *_compare(ranks, one, chosen, set()),
+            Note("The ranks' buffers differ, so all evaluated with rank 0's."),
+        ]
     if _differ(outcomes):  # a figure that follows the training, or chance, is no metric of the evaluation
         control = replace(taking, name=f"{taking.name}, unsettled", life=replace(taking.life, unsettled=True))
-        for name, event in _by_name(lives.ranks_of(trial, control)[0]).items():
+        life = replace(taking.life, weights="scramble others")
+        apart = replace(taking, name=f"{run.name}, others spoilt", devices=run.devices, life=life)
+        [unsettled], [first, *_] = lives.side_by_side(trial, control, apart)
+        for name, event in _by_name(unsettled).items():
             if any(turn.one.name == name for turn in _rounds(ranks, one)):
                 chosen -= metrics.moved(_by_name(one)[name], event)
-        outcomes = [*_compare(ranks, one, chosen), *(each for each in outcomes if isinstance(each, Note))]
+        own = {slot for event in first.of(Evaluation) for slot in metrics.slots(event)} - _moved_by(ranks[0], first)
+        outcomes = [*_compare(ranks, one, chosen, own), *(each for each in outcomes if isinstance(each, Note))]
     compared = {turn.one.name for turn in _rounds(ranks, one)}
     for event in (event for event in ranks[0].of(Evaluation) if event.name.endswith(".0")):
         if event.name not in compared:

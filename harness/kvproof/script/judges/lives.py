@@ -29,6 +29,7 @@ class LifeRun:
     share: float = 1.0  # of the time that --reach allows
     until: Callable[[Sequence[Trace]], bool] = lambda _: False  # it may end as soon as its ranks' logs show this
     # "leave": what it writes is kept for the next run. "take": it starts on that, with --resume-with, and leaves it.
+    rewrites: Sequence[str] = ()  # the paths that it will write, whose numbered series is hidden from it
     files: Literal["", "leave", "take"] = ""
 
 
@@ -95,6 +96,9 @@ def saves(ranks: Sequence[Trace]) -> dict[int, list[Save]]:
 def not_reached(ranks: Sequence[Trace], what: str, option: str) -> Finding:
     """`what` is a verb, such as "save", and `option` is what the script would have to be asked for."""
     steps, ending = len(ranks[0].steps), ranks[0].ending
+    for event in (event for rank in ranks for event in rank.happened("held-back")):
+        reason = f"it was stopped at {event.site}, where it would {event.detail}. Turn that off for the check"
+        return skipped(f"the script did not come to {what}: {reason}")
     if short_runs.finished(ranks):
         return skipped(f"the script ran to its end, in {steps} steps, and did not {what}")
     if all(rank.ending.how in ("stopped", "returned") for rank in ranks):

@@ -45,6 +45,11 @@ def are_close(one: Figure, other: Figure, rounding: float) -> bool:
     return not relative_gap(one.value, other.value) or abs(one.value - other.value) <= allowed < math.inf
 
 
+def look_alike(one: Figure, other: Figure) -> bool:
+    """Say whether two figures may be one value, printed with any numbers of digits."""
+    return abs(one.value - other.value) <= max(one.unit, other.unit, 1e-7 * abs(one.value))
+
+
 def slots(event: Evaluation) -> dict[Slot, Figure]:
     times = Counter((figure.name, figure.position) for figure in event.figures)
     seen: Counter[tuple[str, int]] = Counter()

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from kvproof.guest.protocol.epochs import Epoch
+from kvproof.guest.protocol.epochs import Epoch, LoaderBatch
 from kvproof.model.passing import Pass
+from kvproof.script.judges import lives, short_runs
 from kvproof.script.judges.finding import Finding, Outcome, place, skipped, some, unjudged
 from kvproof.script.trial import Trial
 
@@ -24,6 +25,16 @@ def _same_order(one: Epoch, other: Epoch) -> bool:
     return one.order.head == other.order.head
 
 
+def _changes_when_left_alone(trial: Trial) -> bool:
+    """A loop that counts its own batches takes an early end for a loader that has run dry, and just starts it again."""
+    if trial.no_lives or not trial.ranks[0].happened("epoch-cut"):
+        return False
+    [rank, *_] = lives.ranks_of(trial, lives.natural(trial))
+    passes = [(use.site, use.loader, use.epoch) for use in short_runs.training_passes(rank)[:2]]
+    served = [[b.keys for b in rank.of(LoaderBatch) if (b.site, b.loader, b.epoch) == each] for each in passes]
+    return len(served) == 2 and any(one != other for one, other in zip(*served, strict=False))
+
+
 def judge(trial: Trial) -> Iterator[Outcome]:
     for part in (part for parts in trial.epochs for part in parts if part.problem and not part.streams):
         yield unjudged("order", f"the sampler at {part.site} could not be listed ({part.problem})")
@@ -33,7 +44,7 @@ def judge(trial: Trial) -> Iterator[Outcome]:
     pairs = [pair for pair in pairs if sum(part.order.count - 1 for part in pair[1]) >= _FEWEST_TO_SHUFFLE]
     for earlier, later in pairs:
         first = later[0]
-        if all(map(_same_order, earlier, later)) and _is_shuffled(first):
+        if all(map(_same_order, earlier, later)) and _is_shuffled(first) and not _changes_when_left_alone(trial):
             yield Finding(
                 "fail" if first.shuffles or first.has_set_epoch else "warn",
                 "same-order",

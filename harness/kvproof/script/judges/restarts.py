@@ -27,12 +27,17 @@ def written(ranks: Sequence[Trace]) -> dict[str, list[int]]:
     found: dict[str, list[int]] = {}
     for steps, use in (moment for rank in ranks for moment in lives.moments(rank, FileUse)):
         if steps in saves and use.how in ("write", "rename"):
-            found.setdefault(use.path, []).append(steps)
+            inside = [
+                path.removeprefix(use.source) for path in found if use.source and path.startswith(f"{use.source}/")
+            ]
+            for path in [use.path + each for each in inside] or [use.path]:
+                found.setdefault(path, []).append(steps)
     return found
 
 
 def _is_named(path: str, words: Sequence[str]) -> bool:
-    names = (os.path.normpath(os.path.expanduser(word.rpartition("=")[2])).lstrip("./") for word in words)
+    values = (value for word in words for value in (word, word.partition("=")[2]))
+    names = (os.path.normpath(os.path.expanduser(value)).lstrip("./") for value in values)
     return any(name and f"/{name}/" in f"{path}/" for name in names)
 
 
@@ -48,6 +53,9 @@ def saves_to_try(ranks: Sequence[Trace], words: Sequence[str]) -> list[int]:
     choices, files = resumable(ranks), written(ranks)
     if named := {steps for path, each in files.items() if _is_named(path, words) for steps in each}:
         choices = [steps for steps in choices if steps in named] or choices
+    sizes = {steps: max(save.elements for save in each) for steps, each in lives.saves(ranks).items()}
+    fullest = max(sizes[steps] for steps in choices)  # others may hold the weights alone
+    choices = [steps for steps in choices if sizes[steps] >= 0.75 * fullest]
     within = [steps for steps in choices if not starts_an_epoch(ranks[0], steps)]
     middle = min(within or choices, key=lambda steps: abs(steps - min(len(ranks[0].steps), lives.EARLY_STEPS) / 2))
     late = max([steps for steps in choices if steps not in within] or choices)
@@ -78,11 +86,11 @@ class Interruption:
 
     def anchor(self, restart: Sequence[Trace]) -> int:
         """Return the number of steps of the checkpoint that a restart has taken, or 0 if it took none."""
-        first, saves = held(restart[0]).get(0), lives.saves(self.ranks)
-        saved = {steps: state for steps, state in held(self.ranks[0]).items() if steps in saves}
-        read = self.files_read(restart).values()
-        alike = [steps for steps, state in saved.items() if first and _same_weights(state, first)]
-        return max(alike or read, default=0)
+        first, saves, states = held(restart[0]).get(0), lives.saves(self.ranks), held(self.ranks[0])
+        alike = [steps for steps, state in states.items() if steps and first and _same_weights(state, first)]
+        # A thread may begin to write a step later than the script took its state.
+        alike = [steps for steps in alike if steps in saves] or [steps for steps in alike if steps + 1 in saves]
+        return max(alike or self.files_read(restart).values(), default=0)
 
     def restart(self, trial: Trial, devices: int) -> list[Trace]:
         """On another device count, only the first step is taken, so that the files stay as they are."""
@@ -103,9 +111,11 @@ def interrupt(trial: Trial, run: LifeRun, whole: list[Trace], last: int, *, resi
     """Run up to a save and a few steps on. A restart on one device comes first, and may use the files up."""
     saves = sorted(lives.saves(whole))
     candidates = [steps for steps in saves if steps <= last][-_CANDIDATES:]
-    snapshots = sorted({0, *(steps + more for steps in candidates for more in range(STEPS_AFTER))})
+    snapshots = sorted({0, *(steps + more for steps in candidates for more in range(-1, STEPS_AFTER))})
     steps = min(last + STEPS_AFTER, len(whole[0].steps), *(steps for steps in saves if steps > last))
     life = Life(run.life.lengths, snapshots=snapshots)
+    inputs = {os.path.dirname(load.path) for steps, load in lives.moments(whole[0], Load) if not steps}
+    run = replace(run, rewrites=[path for path in written(whole) if os.path.dirname(path) not in inputs])
     run_up = replace(
         run, name=f"up to {last}", purpose="up to a save", life=life, steps=steps, files="leave", share=4.0
     )

@@ -1,5 +1,6 @@
 """A restart from the files that the script saved goes on as the run does that was not interrupted."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,12 +9,13 @@ from kvproof.guest.protocol.events import Load
 from kvproof.guest.protocol.life import FileUse
 from kvproof.guest.protocol.script import Change
 from kvproof.model.passing import Pass
-from kvproof.script.judges import lives, restarts, resumed_course, resumed_state
+from kvproof.script.judges import lives, restarts, resumed_course, resumed_state, short_runs
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, unjudged
 from kvproof.script.judges.restarts import Interruption
 from kvproof.script.recording import Trace
 from kvproof.script.trial import Trial
 
+_BROKEN = ("crashed", "hung", "refused", "late")
 _HOW = "Give the arguments that make it resume, as in --resume-with '--resume out/last.pt'"
 
 
@@ -34,14 +36,15 @@ def _line_of_load(cut: Interruption, restart: Sequence[Trace]) -> str:
     return next((site for site in sites if site in loads), "")
 
 
-def _broken(restart: Sequence[Trace]) -> Trace | None:
-    """Return the rank that kept a restart from its first step."""
-    failed = [rank for rank in restart if rank.ending.how in ("crashed", "hung", "refused", "late") and not rank.steps]
+def _broken(cut: Interruption, restart: Sequence[Trace]) -> Trace | None:
+    """Return the rank that broke a restart off, at a step that the uninterrupted run got past."""
+    passed = len(cut.whole[0].steps) - cut.anchor(restart) + short_runs.finished(cut.whole)
+    failed = [rank for rank in restart if rank.ending.how in _BROKEN and len(rank.steps) < passed]
     return min(failed, key=lambda rank: rank.ending.communicating, default=None)
 
 
 def _did_not_resume(trial: Trial, cut: Interruption, restart: Sequence[Trace]) -> Finding:
-    broken = _broken(restart)
+    broken = _broken(cut, restart)
     what = f"broke off ({broken.ending.error or broken.ending.how})" if broken else "started anew"
     if not trial.resume_with:
         return skipped(f"run again on its own files, the script {what}. {_HOW}")
@@ -54,16 +57,21 @@ def _crash(broken: Trace, where: str) -> Finding:
     ending = broken.ending
     ours = ending.limit or ending.own_fault or broken.refused_write or any(c.may_crash for c in broken.of(Change))
     if ours or ending.how == "late":
-        return unjudged("resume", f"the restart broke off, perhaps through kvproof: {ending.error or ending.how}")
-    message = "the ranks hang as they restart" if ending.how == "hung" else f"the restart crashed: {ending.error}"
+        reason = f"the restart broke off, perhaps through kvproof: {ending.error or ending.how}"
+        return skipped(reason) if len(broken.steps) > 1 else unjudged("resume", reason)
+    message = "the restart hangs" if ending.how == "hung" else f"the restart crashed: {ending.error}"
+    where = place(where, f"update {len(broken.steps)} after the load" if broken.steps else "")
     pattern = "the script cannot go on from the checkpoint that it has saved"
     return Finding("fail", "resume-crash", message, place(where, ending.site), pattern=pattern, output=broken.output)
 
 
-def _taken_an_older(cut: Interruption, restart: Sequence[Trace], anchor: int) -> Iterator[Finding]:
+def _taken_an_older(cut: Interruption, restart: Sequence[Trace], anchor: int, words: list[str]) -> Iterator[Finding]:
     """A script that looks for its newest checkpoint may sort their numbers as text."""
     series = {re.sub(r"\d+", "", path) for path, steps in cut.files_read(restart).items() if steps == anchor}
     files = restarts.written(cut.ranks).items()
+    named = {os.path.basename(os.path.normpath(word.partition("=")[2] if word[:1] == "-" else word)) for word in words}
+    if any(re.search(r"\d", name) and name in path.split("/") for name in named for path in cut.files_read(restart)):
+        return
     if newer := [max(steps) for path, steps in files if max(steps) > anchor and re.sub(r"\d+", "", path) in series]:
         yield Finding(
             "fail",
@@ -82,10 +90,12 @@ def _judge_restart(trial: Trial, cut: Interruption) -> Iterator[Outcome]:
         yield _did_not_resume(trial, cut, restart)
         return
     moment = f"the save after step {anchor}"
-    yield from _taken_an_older(cut, restart, anchor)
-    if broken := _broken(restart):
-        yield _crash(broken, moment)
-    elif not all(anchor in restarts.held(rank) for rank in cut.ranks):
+    yield from _taken_an_older(cut, restart, anchor, trial.resume_with)
+    if broken := _broken(cut, restart):
+        yield (crash := _crash(broken, moment))
+        if crash.verdict != "skip":
+            return
+    if not all(anchor in restarts.held(rank) for rank in cut.ranks):
         yield skipped(f"the restart took {moment}, whose state was not kept. Name a later file in --resume-with")
     else:
         lost = list(resumed_state.compare(cut.ranks, restart, anchor))
@@ -118,9 +128,9 @@ def judge_resized(trial: Trial) -> Iterator[Outcome]:
         return
     same, alone = cut.restart(trial, trial.devices), cut.restart(trial, 1)
     anchor = cut.anchor(alone)
-    if not cut.anchor(same) or _broken(same):
+    if not cut.anchor(same) or _broken(cut, same):
         yield skipped(f"the script did not resume on {trial.devices} devices")
-    elif broken := _broken(alone):
+    elif broken := _broken(cut, alone):
         yield skipped(f"the script does not take its checkpoint on one device: {broken.ending.error or 'it hangs'}")
     elif anchor not in restarts.held(cut.ranks[0]) or not anchor or not restarts.held(alone[0]):
         yield skipped("on one device, the script does not train on from the ranks' checkpoint")

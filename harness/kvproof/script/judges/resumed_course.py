@@ -89,6 +89,13 @@ class Course:
         follows_metric = any(schedule.follows_metric for schedule in self._onward[0].of(Schedule))
         return not follows_metric and all(step.rates == steps[0].rates for step in steps)
 
+    def _unless_shortened(self, found: Finding) -> Finding:
+        """A script may count its steps by the dataset's length, which short epochs do not change."""
+        if not self._cut.run.epoch_batches:
+            return found
+        message = f"{found.message}. Short epochs may be the cause: raise --reach, or check with less data, to be sure"
+        return replace(found, verdict="warn", message=message)
+
     def compare(self, *, has_its_state: bool) -> Iterator[Outcome]:
         apart = self._first(_apart)
         found = [*self._schedule(apart[0] if apart else math.inf), *self._samples(), *self._length(alike=not apart)]
@@ -116,11 +123,12 @@ class Course:
                 return
             rate = f"the rate of update {index + 1} after the load is"
             message = f"{rate} not that of update {self._anchor + index + 1}"
-            if not _other_rates(self._onward[rank].steps[index], step):
+            if restarted := not _other_rates(self._onward[rank].steps[index], step):
                 message = f"the schedule restarts: {rate} that of update {index + 1} of a new run"
             where = place(f"rank {rank}", next((each.site for each in step.of(Schedule)), ""))
             rates = _shown(_rates(step)), _shown(_rates(expected))
-            yield Finding("fail", "schedule-lost", message, where, *rates, _SAVE_SCHEDULE)
+            lost = Finding("fail", "schedule-lost", message, where, *rates, _SAVE_SCHEDULE)
+            yield lost if restarted else self._unless_shortened(lost)
         elif reset and not (self._both_finished and self._has_one_rate):
             message = f"the scheduler does not go on from where it was, though no rate differs in {self._count} steps"
             values = f"{reset[0]} is {counts[reset[0]]:g}", f"{due.schedulers[reset[0]]:g}"
@@ -156,8 +164,7 @@ class Course:
             return
         remedy = _SAVE_POSITION if _keys(due) else _SAVE_GENERATORS
         lost = Finding("fail", "position-lost", message, _where(index, rank), seen, f"update {due_at + 1}'s", remedy)
-        # A script may find its place by the dataset's length, which short epochs do not change.
-        yield replace(lost, verdict="warn") if self._cut.run.epoch_batches and served_at != 0 else lost
+        yield lost if served_at == 0 else self._unless_shortened(lost)
 
     def _length(self, *, alike: bool) -> Iterator[Finding]:
         """A run whose losses differ may rightly stop early at another step."""
@@ -169,8 +176,7 @@ class Course:
             seen = f"{taken} steps" + " or more" * (not short_runs.finished(self._restart))
             due = f"{left}" + " or more" * (not short_runs.finished(self._onward))
             remedy = "save every counter that ends the run, such as the epoch, the step and early stopping's patience"
-            found = Finding("fail", "position-lost", message, "", seen, due, remedy)
-            yield replace(found, verdict="warn") if self._cut.run.epoch_batches else found
+            yield self._unless_shortened(Finding("fail", "position-lost", message, "", seen, due, remedy))
 
     def _drawn_from(self, rank: int) -> list[int]:
         """List the generators from which most steps draw."""
@@ -205,7 +211,7 @@ class Course:
             message = f"the restart's loss is {gap:.2%} off, with the same weights, rates and samples before it"
             remedy = "something else is not saved: a counter that the loss depends on, a normaliser, or a generator"
             where = place(where, actual.sites.get("backward", ""))
-            yield Finding("fail", "resume-differs", message, where, *losses, remedy)
+            yield self._unless_shortened(Finding("fail", "resume-differs", message, where, *losses, remedy))
 
     def _saves(self) -> Iterator[Finding]:
         """A run that has forgotten its best metric saves a worse model over its best."""

@@ -11,7 +11,6 @@ from .calls import Calls
 from .evaluations import Evaluations
 from .figures import Figures
 from .files import Files
-from .outbound import Outbound
 from .snapshots import Snapshots
 
 
@@ -19,12 +18,12 @@ def follow(observer: Observer, operators: Operators, loaders: Loaders) -> Evalua
     """Return what has to be wound up when the script ends."""
     lines.follow(observer)  # first, so that the lines are logged before the collective that they lead to
     collectives.watch(operators.note_collective)
-    outbound, figures = Outbound(observer.plan), Figures(observer)
-    Files(observer, figures, outbound.close)
+    figures = Figures(observer)
+    Files(observer, figures)
     calls = Calls(observer)
     Snapshots(observer, calls)
-    if observer.plan.life.weights in ("take", "scramble"):
+    if observer.plan.life.weights not in ("", "keep"):
         clock.count_calls(observer.plan.life.began)
     else:
         own_values.follow(observer)
-    return Evaluations(observer, calls, loaders, figures, outbound.close)
+    return Evaluations(observer, calls, loaders, figures)

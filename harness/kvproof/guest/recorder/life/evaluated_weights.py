@@ -91,6 +91,12 @@ class EvaluatedWeights:
                     found[key] = part if key not in found else torch.cat([found[key], part], axis)
         return found
 
+    @property
+    def _is_spoilt(self) -> bool:
+        return self._life.weights == "scramble" or (
+            self._life.weights == "scramble others" and self._observer.plan.rank > 0
+        )
+
     def _take(self, name: str, tensors: Tensors) -> None:
         note_change("evaluations were repeated with the ranks' weights, and with those spoilt, to find the metrics")
         stored = self._stored(name)
@@ -99,7 +105,7 @@ class EvaluatedWeights:
             if given is None or given.shape != tensor.shape or tensor.layout != torch.strided:
                 self.lacking.append(key)
                 continue
-            spoils = self._life.weights == "scramble" and isinstance(tensor, torch.nn.Parameter)
+            spoils = self._is_spoilt and isinstance(tensor, torch.nn.Parameter)
             own = self._replaced[id(tensor)][1] if id(tensor) in self._replaced else local(tensor).to("cpu", copy=True)
             _overwrite(tensor, own_part(_spoilt(given) if spoils else given, tensor).to(tensor.dtype))
             self._replaced[id(tensor)] = tensor, own, digest(local(tensor))

@@ -12,7 +12,7 @@ from torch.utils.data import Subset
 from kvproof.guest.protocol.epochs import LoaderBatch
 from kvproof.guest.protocol.life import Evaluation, EvaluationBegins
 
-from .. import collectives, source_lines
+from .. import source_lines
 from ..epoch_listing import length_of
 from ..loader_pass import LoaderPass, Parcel
 from ..loaders import Loaders
@@ -41,13 +41,12 @@ def _keys(epoch: LoaderPass, parcel: Parcel) -> list[int]:
 
 
 class Evaluations:
-    def __init__(
-        self, observer: Observer, calls: Calls, loaders: Loaders, figures: Figures, at_start: Callable[[], None]
-    ) -> None:
-        self._observer, self._figures, self._at_start = observer, figures, at_start
+    def __init__(self, observer: Observer, calls: Calls, loaders: Loaders, figures: Figures) -> None:
+        self._observer, self._figures = observer, figures
         self._weights = EvaluatedWeights(observer)
         self._unsettle = observer.plan.life.unsettled
         self._kinds: dict[object, int] = {}  # how many of each have begun
+        self._lines: set[object] = set()  # from which any evaluation has called a model
         self._is_evaluating = False
         self._current: Evaluation | None = None
         self._first: type | None = None  # the kind of model that the current one called first
@@ -59,11 +58,6 @@ class Evaluations:
         calls.before_training.append(self._before_training)
         loaders.before_batch.append(self._before_batch)
         loaders.on_batch.append(self._note_batch)
-        collectives.watch(self._note_collective)
-
-    def _note_collective(self, name: str, _: object) -> None:
-        if self._current and name not in ("barrier", "broadcast") and not self._observer.model_depth:
-            self._current.communicates = True
 
     def _note_batch(self, epoch: LoaderPass, parcel: Parcel, event: LoaderBatch) -> None:
         keys = _keys(epoch, parcel)
@@ -90,10 +84,8 @@ class Evaluations:
             self._weights.end()
         self._observer.channel.send(event)
 
-    def _begin(self, module: Module) -> Evaluation | None:
-        self._at_start()
+    def _begin(self, module: Module, kind: object) -> Evaluation | None:
         self._observer.channel.send(EvaluationBegins(source_lines.site()))
-        kind = tuple(map(source_lines.place, source_lines.users_frames()))
         count = self._kinds[kind] = self._kinds.get(kind, 0) + 1
         number = list(self._kinds).index(kind)
         if count > _MOST_OF_A_KIND or number >= _MOST_KINDS:
@@ -109,8 +101,11 @@ class Evaluations:
             self._figures.before_call(continues=True)
 
     def _call(self, call: Callable[[], Any], module: Module, arguments: Any) -> Any:
-        if not self._is_evaluating:
-            self._is_evaluating, self._current = True, self._begin(module)
+        kind = tuple(map(source_lines.place, source_lines.users_frames()))
+        # A final test may follow straight on an evaluation that is one too many of its kind.
+        if not self._is_evaluating or not (self._current or kind in self._lines):
+            self._is_evaluating, self._current = True, self._begin(module, kind)
+        self._lines.add(kind)
         event = self._current
         if event is None:
             return call()

@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from torch.nn import Parameter
+
 from kvproof.guest.protocol.events import Load, Save
 from kvproof.guest.protocol.life import FileUse
 
@@ -53,8 +55,8 @@ def _state_of(saved: object) -> object:
 
 
 class Files:
-    def __init__(self, observer: Observer, figures: Figures, before_saving: Callable[[], None]) -> None:
-        self._observer, self._figures, self._before_saving = observer, figures, before_saving
+    def __init__(self, observer: Observer, figures: Figures) -> None:
+        self._observer, self._figures = observer, figures
         plan = observer.plan
         self._ours = (os.path.dirname(plan.folder), "/proc/", "/sys/", "/dev/")
         self._shadow = os.path.join(plan.shelter.shadow, "written") if plan.shelter.shadow else ""
@@ -82,7 +84,7 @@ class Files:
             self._note("rename", args[1], args[0])
 
     def _full(self, path: Any) -> str:
-        full = os.path.abspath(os.fsdecode(path))
+        full = os.path.realpath(os.fsdecode(path))
         return full[len(self._shadow) :] if self._shadow and full.startswith(self._shadow) else full
 
     def _note(self, how: str, path: Any, source: Any = "") -> None:
@@ -124,13 +126,11 @@ class Files:
         with self._observer.tape.paused():
             parts = [_state_of(leaf) for leaf in leaves(saved, depth=_DEPTH)]
             tensors = [each for each in tensors_in(parts, depth=_DEPTH) if each.is_floating_point()]
-            shapes = {weight.shape for weight in self._observer.models.trained().values()}
+            shapes = {each.shape for each in self._observer.models.state().values() if isinstance(each, Parameter)}
             event = Save(source_lines.site(), source_lines.printable(path and self._full(path)))
             event.elements = sum(local(each).numel() for each in tensors)
             event.like_weights = sum(each.numel() for each in tensors if each.shape in shapes)
         self._observer.channel.send(event)
-        if self._observer.tape.window:
-            self._before_saving()
         if isinstance(saved, Mapping):
             self._figures.note("the checkpoint's", saved)
 

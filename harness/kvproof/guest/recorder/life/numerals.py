@@ -7,7 +7,7 @@ import re
 
 from kvproof.guest.protocol.life import Figure
 
-_NOISE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|\d{4}-\d\d-\d\d|\d+:\d\d(:\d\d)?([.,]\d+)?|[\u2500-\u259f]")
+_NOISE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|\d{4}-\d\d-\d\d|(?<![\w@])\d+:\d\d(:\d\d)?([.,]\d+)?|[\u2500-\u259f]")
 _NUMBER = re.compile(r"(?<![\w.])-?(?:(\d+)(?:\.(\d*))?(?:[eE]([-+]?\d{1,3}))?|(?:nan|inf)\b)")
 _MOST_CHARACTERS = 2000
 
