@@ -26,4 +26,5 @@ for name, columns in {"texts": ["text"], "pairs": ["prompt", "chosen", "rejected
     rows = [{key: " " + " ".join(chance.choices(WORDS, k=chance.randint(3, 12))) for key in columns} for _ in range(64)]
     Path(name).mkdir()
     Path(name, "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path(name, "test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[:13]))
 Path("rewards.py").write_text("def variety(completions, **_):\n    return [len(set(each)) for each in completions]\n")

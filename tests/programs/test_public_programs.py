@@ -31,8 +31,8 @@ def check(python_with, tmp_path_factory):
         for name, value in {"HF_HOME": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}.items():
             patch.setenv(name, value)
         subprocess.run([python, Path(__file__).with_name("make_inputs.py")], check=True, timeout=600)
-        yield lambda name, more="": script.check(
-            name, module=True, python=python, steps=STEPS, arguments=f"{COMMON} {PROGRAMS[name]} {more}"
+        yield lambda name, more="", **options: script.check(
+            name, module=True, python=python, steps=STEPS, arguments=f"{COMMON} {PROGRAMS[name]} {more}", **options
         )
 
 
@@ -48,3 +48,10 @@ def test_a_correct_program_passes_with_its_gradients_judged(check, name):
 def test_a_setting_that_takes_each_ranks_own_token_mean_is_caught(check):
     record = check("trl.scripts.sft", "--average_tokens_across_devices false")
     assert [(result.verdict, result.cause) for result in record.results if result.cause] == [("fail", "mean-of-means")]
+
+
+def test_a_restart_is_exact_and_the_validation_loss_counts_the_padding(check):
+    saving = "--num_train_epochs 2 --save_steps 5 --eval_strategy steps --eval_steps 5 --per_device_eval_batch_size 4"
+    record = check("trl.scripts.sft", saving, resume_with="--resume_from_checkpoint out/checkpoint-5", reach_s=60)
+    assert [result.cause for result in record.results if result.cause] == ["padding-counted"]
+    assert [result.verdict for result in record.results if result.check.startswith("resume")] == ["pass", "pass"]

@@ -12,11 +12,12 @@ LARGE, UNDEFINED, LATE = "large", "undefined", "late"
 
 @dataclass(frozen=True)
 class Provocation(Message):
-    """What rank 0 is told in place of values that are its own anyway."""
+    """What one rank is told in place of values that are its own anyway."""
 
     kinds: list[str] = field(default_factory=list)  # a LARGE number, an UNDEFINED one, or a clock that is LATE
     readers: list[str] = field(default_factory=list)  # as in `ValueRead`
     after: int = 0  # steps
+    rank: int = 0
 
 
 @dataclass

@@ -18,7 +18,7 @@ from .backward import BackwardPasses
 from .hand_updates import HandUpdates
 from .loaders import Loaders
 from .observer import Observer, Window
-from .patching import wrap
+from .patching import after_import, wrap
 from .scalers import Scalers, scaler_owner
 from .tape import Reader
 from .tensors import dtype_name, gradient_sketches, number, state_sketch, unwatched, whole
@@ -47,9 +47,19 @@ class Steps:
         BackwardPasses(observer, loaders, self._hand_updates)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
+        after_import("torch.distributed.checkpoint.state_dict", self._skip_priming)
         Scalers(observer)
         amp = scaler_owner()
         wrap(amp, "GradScaler._maybe_opt_step", self._step_unless_overflowed, needed_by=("equivalence.gradient",))
+
+    def _skip_priming(self, module: Any) -> None:
+        """To have a state to load into, torch steps a new optimizer once, with a rate of 0."""
+
+        def prime(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            with self._tape.paused():
+                original(*args, **kwargs)
+
+        wrap(module, "_init_optim_state", prime, needed_by=())
 
     def _step_unless_overflowed(
         self, original: Callable[..., Any], scaler: Any, optimizer: Optimizer, state: Any, *args: Any, **kwargs: Any

@@ -51,7 +51,7 @@ def _uses(number: int, rank: Trace) -> Iterator[_Use]:
         previous = event
 
 
-def _clash(one: _Use, other: _Use, saved_at: Container[int]) -> Finding | None:
+def _clash(one: _Use, other: _Use, saved_at: Container[int], *, is_new: bool) -> Finding | None:
     """`saved_at` has the numbers of steps after which a checkpoint is saved."""
     is_checkpoint = one.is_checkpoint or other.is_checkpoint
     reader, writer = sorted((one, other), key=lambda use: use.event.how != "read")
@@ -59,7 +59,7 @@ def _clash(one: _Use, other: _Use, saved_at: Container[int]) -> Finding | None:
         return None
     if reader.event.how == "read" and writer.event.how in ("write", "rename") and writer.steps:
         return Finding(
-            "fail" if writer.event.how == "write" else "warn",  # a reader may be polling for the new name
+            "warn" if writer.event.how == "rename" and is_new else "fail",  # the reader may have waited for the name
             "read-during-write",
             f"rank {reader.rank} reads a file that rank {writer.rank} may still be writing",
             reader.where,
@@ -86,14 +86,19 @@ def _files(ranks: Sequence[Trace]) -> Iterator[Outcome]:
         by_moment.setdefault((use.event.path, use.steps), []).append(use)
     shared: dict[str, None] = {}
     saved_at = lives.saves(ranks)
-    for (path, _), uses in by_moment.items():
-        clashes = [found for pair in combinations(uses[:_MOST_USES], 2) if (found := _clash(*pair, saved_at))]
+    written: set[str] = set()
+    for (path, _), uses in sorted(by_moment.items()):
+        clashes = [
+            found
+            for pair in combinations(uses[:_MOST_USES], 2)
+            if (found := _clash(*pair, saved_at, is_new=path not in written))
+        ]
         yield from clashes
+        written |= {path for use in uses if use.event.how != "read"}
         if not clashes and len({use.rank for use in uses if use.event.how == "write"}) > 1:
             shared[os.path.basename(path)] = None
     if shared:
         yield Note(f"Several ranks write {some(shared)}, so only the last one's version is kept.")
-    written = {path for (path, _), uses in by_moment.items() if any(use.event.how != "read" for use in uses)}
     yield Pass({"files": len(written)}, summary="no two ranks use a checkpoint's file at once")
 
 

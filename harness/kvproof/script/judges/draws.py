@@ -126,9 +126,16 @@ def has_noise(trial: Trial) -> bool:
     return any(len(drawn) >= _FEWEST_STEPS and all(map(_is_whole_noise, drawn)) for drawn in lines)
 
 
+def _overwritten(own: list[_Drawn], others: list[_Drawn]) -> list[tuple[_Drawn, _Drawn]]:
+    """Pair the draws of other generators if every step then uses the same numbers, as after a broadcast."""
+    pairs = [(one, other) for one, other in zip(own, others, strict=False) if one.step == other.step]
+    same = all(one.line.trains and _meetings(one, other) for one, other in pairs)
+    return pairs if same and len(pairs) > _FEWEST_STEPS and _varies(own) else []
+
+
 def _between(ranks: tuple[int, int], own: list[_Drawn], others: list[_Drawn], *, alike: bool) -> Iterator[Outcome]:
     by_state = {each.state: each for each in others}
-    pairs = [(each, by_state[each.state]) for each in own if each.state in by_state]
+    pairs = [(each, by_state[each.state]) for each in own if each.state in by_state] or _overwritten(own, others)
     kinds = [_sharing(*pair) for pair in pairs]
     shared = [pair for pair, kind in zip(pairs, kinds, strict=True) if kind == "noise"]
     aligned = sum(one.line.numbers == other.line.numbers for one, other in pairs)
@@ -145,7 +152,7 @@ def _between(ranks: tuple[int, int], own: list[_Drawn], others: list[_Drawn], *,
             place(f"step {first.step}", site),
             f"the same {first.line.numbers} numbers on both, in {len(shared)} of the {len(own)} steps that draw here",
             "other numbers for each sample, as on one device",
-            SEED_BY_RANK,
+            SEED_BY_RANK if first.state == second.state else "let each rank keep its own draw: do not broadcast it",
         )
     elif aligned < _FEWEST_STEPS <= len(own) and all(map(_is_whole_noise, own)):
         seeds = {each.line.seeds[0] for each in (*own, *others)}

@@ -118,7 +118,7 @@ def _compare(one: _Reader, other: _Reader, *, alike: bool) -> Iterator[Outcome]:
     same_samples = 2 * len(one.samples & other.samples) > min(len(one.samples), len(other.samples))
     if shared < max(_FEWEST_DRAWS, _SMALLEST_SHARE * drawn):
         if one.rank != other.rank and one.seeds == other.seeds:
-            yield Note(f"The ranks' loaders draw from one stream of random numbers at {line.site}, at other positions.")
+            yield Note(f"The ranks' loaders are seeded alike, though few of their draws at {line.site} were the same.")
         return
     where, seen = place(f"epoch {other.epoch}", line.site), f"{shared} of {drawn} draws are the same"
     if one.epoch != other.epoch:

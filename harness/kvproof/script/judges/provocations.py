@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kvproof.guest.protocol.decisions import LARGE, LATE, UNDEFINED, Provocation, ValueRead
+from kvproof.guest.protocol.events import Forward
 from kvproof.model.passing import Pass
 from kvproof.script.judges import decisions, parting, short_runs
 from kvproof.script.judges.finding import Finding, Outcome, place
@@ -66,6 +67,36 @@ def _finding(trial: Trial, run: LifeRun, found: parting.Parting) -> Finding:
     return decisions.named(finding, decisions.find(trial, run, provocation.after, found.step))
 
 
+def _skips_a_batch(provoked: Trace, unprovoked: Trace) -> bool:
+    """Say whether a rank has called its model more often for its steps than it does when left alone."""
+    steps = len(provoked.steps) + (provoked.ending.how != "returned")  # it may have begun another
+    usual = sum(call.training for step in unprovoked.steps[:steps] for call in step.of(Forward))
+    return steps < len(unprovoked.steps) and sum(call.training for call in provoked.of(Forward)) > usual
+
+
+def _only_rank_0_is_heard(trial: Trial, run: LifeRun, at_once: LifeRun) -> Finding | None:
+    """All ranks have followed rank 0 in skipping a batch. They have to follow the last rank too."""
+    ranks, provocation = ranks_of(trial, run), at_once.life.provocation
+    readers = [read.reader for read in ranks[-1].of(ValueRead) if read.reader in provocation.readers]
+    if not readers or not _skips_a_batch(ranks_of(trial, at_once)[0], ranks[0]):
+        return None
+    last = _provoked(run, replace(provocation, rank=trial.devices - 1))
+    first, *_ = ranks_of(trial, replace(last, name=f"{last.name}, on the last rank"))
+    if len(first.steps) <= provocation.after + 1 or first.ending.how not in ("returned", "stopped"):
+        return None
+    if _skips_a_batch(first, ranks[0]):
+        return None
+    return Finding(
+        "warn",
+        "lone-decision",
+        "rank 0 alone decides from a value of its own that all ranks skip a batch",
+        place(f"provoked after step {provocation.after}", readers[0].split()[1]),
+        f"no batch is skipped when rank {trial.devices - 1}'s value is large or not finite",
+        "a skip, as for rank 0's",
+        "all-reduce the decision with MAX, and do not broadcast rank 0's",
+    )
+
+
 def judge(trial: Trial, run: LifeRun) -> Iterator[Outcome]:
     """`run` has kept its ranks together. All kinds are tried at once, and singly only if that had an effect."""
     ranks = ranks_of(trial, run)
@@ -86,5 +117,7 @@ def judge(trial: Trial, run: LifeRun) -> Iterator[Outcome]:
                 return
     if found:
         yield _finding(trial, at_once, found)
+    elif unheard := _only_rank_0_is_heard(trial, run, at_once):
+        yield unheard
     else:
         yield Pass({"provoked values": len(readers) + has_clock})

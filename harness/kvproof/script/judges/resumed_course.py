@@ -45,11 +45,13 @@ def _other_rates(one: Step, other: Step) -> bool:
 
 def _other_samples(one: Step, other: Step) -> bool:
     """The same samples make other rows if they are augmented in another way."""
-    return one.rows != other.rows and (not _keys(one) or _keys(one) != _keys(other))
+    return _apart(one, other) and one.rows != other.rows and (not _keys(one) or _keys(one) != _keys(other))
 
 
 def _apart(one: Step, other: Step) -> bool:
-    return one.rows != other.rows or _gap(lives.losses(one), lives.losses(other)) > _ROUNDING
+    """The rows may be those of an evaluation that leaves its model in training mode, so the loss comes first."""
+    losses = lives.losses(one), lives.losses(other)
+    return _gap(*losses) > _ROUNDING if all(losses) else one.rows != other.rows
 
 
 def _shown(values: Sequence[float]) -> str:
@@ -134,9 +136,9 @@ class Course:
             values = f"{reset[0]} is {counts[reset[0]]:g}", f"{due.schedulers[reset[0]]:g}"
             yield Finding("warn", "schedule-lost", message, "", *values, _SAVE_SCHEDULE)
 
-    def _served_at(self, index: int, rank: int) -> int | None:
-        """Return the step of the uninterrupted run that had the samples which the restart has at this one."""
-        own, steps = self._restart[rank].steps[index : index + _FEWEST_TELLING], self._onward[rank].steps
+    def _served_at(self, index: int, rank: int, holder: int) -> int | None:
+        """Return the step at which the uninterrupted run's `holder` had the samples that a restarted rank has now."""
+        own, steps = self._restart[rank].steps[index : index + _FEWEST_TELLING], self._onward[holder].steps
         for identity in (lambda step: step.rows, _keys):
             wanted = [identity(step) for step in (own[:1] if len(identity(own[0])) >= _FEWEST_TELLING else own)]
             for start in range(len(steps)) if sum(map(len, wanted)) >= _FEWEST_TELLING else ():
@@ -153,10 +155,12 @@ class Course:
         start = max((at for at in range(due_at + 1) if restarts.starts_an_epoch(self._onward[0], at)), default=due_at)
         had = {key for each in self._onward for step in each.steps[start : self._anchor] for key in _keys(step)}
         coming = [key for step in self._restart[rank].steps[index : index + 2] for key in _keys(step)]
-        served_at = self._served_at(index, rank)
+        served_at = self._served_at(index, rank, rank)
         if served_at is not None and served_at != due_at:
             what = "repeats" if served_at < due_at else "skips to"
             message, seen = f"the restart {what} the samples of update {served_at + 1}", f"update {served_at + 1}'s"
+        elif rank and self._served_at(index, rank, 0) == due_at:
+            message, seen = f"rank {rank} restarts with rank 0's samples", f"rank 0's of update {due_at + 1}"
         elif had.isdisjoint(_keys(due)) and (again := len(had.intersection(coming))):
             message = "the restart is served samples that the interrupted epoch had trained on"
             seen = f"{again} of its next {len(coming)}"

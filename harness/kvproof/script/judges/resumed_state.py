@@ -77,17 +77,19 @@ def _moving(states: dict[int, Held], since: int) -> set[str]:
 
 
 def _others(rank: int, runs: Sequence[dict[int, Held]], restart: dict[int, Held], anchor: int) -> Iterator[Finding]:
-    """A rank may get rank 0's buffers for its own, as with BatchNorm's statistics."""
+    """A rank may get rank 0's buffers or copies for its own, as with BatchNorm's statistics."""
     onward, first = runs[rank], restart[0]
     due = onward[anchor]
     has = first.used | first.copies  # the restart has yet to call its other models
-    fine = runs[0][anchor].used.keys() - _differing(runs[0][anchor].used, has)
+    on_rank_0 = runs[0][anchor].used | runs[0][anchor].copies
+    fine = (on_rank_0.keys() & has.keys()) - set(_differing(on_rank_0, has))
     if 1 in restart and anchor + 1 in onward:  # a cache is filled again by the first step
         fine |= onward[anchor + 1].used.keys() - _differing(onward[anchor + 1].used, restart[1].used)
     used = {name: each for name, each in due.used.items() if name not in fine}
     # The script may keep a loaded checkpoint around, or a copy that it no longer needs. State is what goes on changing.
-    live = _moving(onward, anchor) & _moving(restart, 0)
-    changed = set(_differing(onward[0].copies, due.copies)) if 0 in onward else set()
+    swapped = fine.intersection(_differing(due.copies, has))
+    live = (_moving(onward, anchor) & _moving(restart, 0)) - swapped
+    changed = set(_differing(onward[0].copies, due.copies)) - swapped if 0 in onward else set()
     remedy = "save it too, and load it after anything that copies the weights into it"
     if lost := _lost(used, has, required=False):
         yield _finding("state-lost", "buffers, frozen weights or a teacher are not what they were", rank, lost, remedy)

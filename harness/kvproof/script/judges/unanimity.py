@@ -91,6 +91,11 @@ def _ending(trial: Trial, run: LifeRun) -> Finding | None:
         return _crash(trial, run, number)
     if found := parting.of(ranks):
         return _parted(trial, run, found)
+    epochs = [len(short_runs.training_passes(rank)) for rank in ranks]
+    if ranks[0].happened("join") and short_runs.finished(ranks) and len(set(epochs)) > 1 and all(epochs):
+        message = "the ranks stop after unequal numbers of epochs. join() hides that, and the last ones train alone"
+        site, seen = short_runs.training_passes(ranks[0])[0].site, f"{', '.join(map(str, epochs))} epochs, by rank"
+        return Finding("fail", "ranks-part", message, site, seen, "as many on each rank", decisions.REMEDY)
     for rank in ranks:
         if rank.ending.how in ("late", "stalled", "unwatched"):
             return skipped(f"the long run got no further: {'; '.join(completion.positions_of(ranks))}")
@@ -100,7 +105,7 @@ def _ending(trial: Trial, run: LifeRun) -> Finding | None:
 def _agreement(ranks: Sequence[Trace], short: Sequence[Trace]) -> Iterator[Outcome]:
     steps = _steps(ranks)
     if any(rank.happened("join") for rank in ranks):
-        yield Note("Under join() the ranks may take unequal numbers of steps, so only a hang counted as parting.")
+        yield Note("Under join() the ranks may take unequal numbers of steps, so their collectives were not compared.")
         compared = {"steps": steps}
     else:
         meetings = parting.Meetings(ranks, (0, 1)).in_log(ranks[0])

@@ -54,7 +54,7 @@ class Calls:
         return original(module, *args, **kwargs)
 
     def _evaluates(self, module: Module) -> bool:
-        if torch.is_grad_enabled() and module.training:
+        if torch.is_grad_enabled() and module.training and any(each.requires_grad for each in module.parameters()):
             return False
         if not (torch.is_grad_enabled() or module.training) and self._is_trained(module):
             return True

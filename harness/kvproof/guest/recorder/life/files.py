@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
+from torch.optim import Optimizer
 
 from kvproof.guest.protocol.events import Load, Save
 from kvproof.guest.protocol.life import FileUse
@@ -49,9 +50,10 @@ def _path_in(args: Any, kwargs: Any, position: int | None, name: str) -> str:
     return os.fsdecode(file) if isinstance(file, (str, os.PathLike)) else ""
 
 
-def _state_of(saved: object) -> object:
-    """A module or an optimizer may be saved as it is."""
-    return saved.state_dict() if callable(getattr(saved, "state_dict", None)) else saved  # type: ignore[attr-defined]
+def _state_of(saved: Any, *, by_all_ranks: bool) -> object:
+    """A module or an optimizer may be saved as it is. Another object's `state_dict` may call a collective."""
+    has_state = isinstance(saved, (Module, Optimizer)) or (by_all_ranks and hasattr(saved, "state_dict"))
+    return saved.state_dict() if has_state else saved
 
 
 class Files:
@@ -113,7 +115,7 @@ class Files:
     def _save(self, position: int | None, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         path = _path_in(args, kwargs, position, name)
         if self._observer.tape.listening and not self._inside:
-            self._describe(next(iter([*args, *kwargs.values()]), None), path)
+            self._describe(next(iter([*args, *kwargs.values()]), None), path, by_all_ranks=position is None)
         if path:
             self._note("write", path)
         result = self._call(original, args, kwargs)
@@ -122,9 +124,9 @@ class Files:
             result.result()
         return result
 
-    def _describe(self, saved: object, path: str) -> None:
+    def _describe(self, saved: object, path: str, *, by_all_ranks: bool) -> None:
         with self._observer.tape.paused():
-            parts = [_state_of(leaf) for leaf in leaves(saved, depth=_DEPTH)]
+            parts = [_state_of(leaf, by_all_ranks=by_all_ranks) for leaf in leaves(saved, depth=_DEPTH)]
             tensors = [each for each in tensors_in(parts, depth=_DEPTH) if each.is_floating_point()]
             shapes = {each.shape for each in self._observer.models.state().values() if isinstance(each, Parameter)}
             event = Save(source_lines.site(), source_lines.printable(path and self._full(path)))

@@ -1,4 +1,4 @@
-"""Logs the values on which a script's own code can decide. In a provoked run, it tells rank 0 other ones."""
+"""Logs the values on which a script's own code can decide. In a provoked run, it tells one rank other ones."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class _OwnValues:
             setattr(time, name, _Clock(getattr(time, name), self._lead))
 
     def _is_provoked(self) -> bool:
-        return self._observer.plan.rank == 0 and self._tape.window >= self._provocation.after
+        return self._observer.plan.rank == self._provocation.rank and self._tape.window >= self._provocation.after
 
     def _is_logged(self, reader: str) -> bool:
         if reader not in self._reads and len(self._reads) >= _MOST_READERS:
@@ -115,7 +115,7 @@ class _OwnValues:
             told = self._large.setdefault(reader, max(_LARGE, _LARGE_FACTOR * abs(tensor.item())))
         else:
             return tensor
-        note_change("in a run of its own, rank 0 read other numbers in place of its own", may_crash=True)
+        note_change("in a run of its own, one rank read other numbers in place of its own", may_crash=True)
         return torch.full_like(tensor, min(told, torch.finfo(tensor.dtype).max) if math.isfinite(told) else told)
 
 
