@@ -159,8 +159,8 @@ class Course:
         if served_at is not None and served_at != due_at:
             what = "repeats" if served_at < due_at else "skips to"
             message, seen = f"the restart {what} the samples of update {served_at + 1}", f"update {served_at + 1}'s"
-        elif rank and self._served_at(index, rank, 0) == due_at:
-            message, seen = f"rank {rank} restarts with rank 0's samples", f"rank 0's of update {due_at + 1}"
+        elif others := [n for n in range(len(self._onward)) if n != rank and self._served_at(index, rank, n) == due_at]:
+            message, seen = f"rank {rank} restarts with the samples of rank {others[0]}", f"rank {others[0]}'s"
         elif had.isdisjoint(_keys(due)) and (again := len(had.intersection(coming))):
             message = "the restart is served samples that the interrupted epoch had trained on"
             seen = f"{again} of its next {len(coming)}"

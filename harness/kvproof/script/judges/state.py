@@ -107,7 +107,7 @@ class _Replayed:
         steps = [] if trial.mirrored else [Comparison(trial, index, before_clip=False) for index in range(count)]
         # With other micro-batches than the ranks have, state that each of them updates moves at another pace.
         self._alike = {each.index: each for each in steps if each.joined and each.joined.micro == each.ranks[0].micro}
-        own = trial.baseline.steps[:1]
+        own = trial.baseline.steps[:1] if trial.together else []
         self._splits_its_batch = bool(own) and own[0].samples == sum(each.samples for each in trial.at(0))
 
     def _moves(self, kept: Kept) -> list[tuple[int, int]]:
