@@ -2,7 +2,8 @@
 
     python benchmarks/script_cost.py --python EXE [--parameters 100] [--steps 3,9] [--only time|disk]
 
-EXE has torch. Time is that of a small script at `--devices 2,4`, beside that of importing torch.
+EXE has torch. Times are those of small scripts, beside that of importing torch: the first steps alone at
+`--devices 2,4`, and all checks on one script that resumes and one that evaluates.
 Disk and memory are those of an MLP with Adam on 2 devices, as multiples of its weights, sampled from
 /proc: the scratch folder, deleted files that are still mapped, and the processes' proportional set sizes.
 The exit status is 1 if a limit is missed.
@@ -18,7 +19,8 @@ import time
 from pathlib import Path
 
 LIMIT_IMPORTS, LIMIT_DISK, LIMIT_MEMORY = 3, 6, 18
-SMALL = Path(__file__).resolve().parents[1] / "tests/kvproof/script/corpus/plain_ddp.py"
+LIMIT_WHOLE_S = 20  # on 2 cores
+CORPUS = Path(__file__).resolve().parents[1] / "tests/kvproof/script/corpus"
 LAYERS = 16
 LARGE = """
 import torch
@@ -47,10 +49,15 @@ def timed(command: list[str], folder: Path) -> float:
 
 def measure_time(python: str, folder: Path) -> bool:
     import_s = timed([python, "-c", "import torch, torch._dynamo"], folder)  # as any script with an optimizer does
-    wall_s = timed(kvproof(SMALL, python, "--devices", "2,4"), folder)
+    wall_s = timed(kvproof(CORPUS / "plain_ddp.py", python, "--devices", "2,4", "--reach", "0"), folder)
     ratio = wall_s / import_s
-    print(f"small script, --devices 2,4: {wall_s:.1f} s, {ratio:.1f} x importing torch (limit {LIMIT_IMPORTS})")
-    return ratio <= LIMIT_IMPORTS
+    print(f"first steps, --devices 2,4: {wall_s:.1f} s, {ratio:.1f} x importing torch (limit {LIMIT_IMPORTS})")
+    whole = {name: timed(kvproof(CORPUS / name, python), folder) for name in ("resumed.py", "validated.py")}
+    for name, whole_s in whole.items():
+        print(
+            f"all checks, {name}: {whole_s:.1f} s (limit {LIMIT_WHOLE_S}), {whole_s / import_s:.1f} x importing torch"
+        )
+    return ratio <= LIMIT_IMPORTS and max(whole.values()) < LIMIT_WHOLE_S
 
 
 def processes_using(scratch: Path) -> list[Path]:

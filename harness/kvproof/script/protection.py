@@ -5,7 +5,7 @@ import os
 
 from kvproof.guest.protocol.script import Protected
 
-_ELSEWHERE = "Whatever it sent to a server, a database or a device was not held back."
+_ELSEWHERE = "Within --steps, whatever it sent to a server, a database or a device was not held back."
 _REFUSALS = {
     "overlay": (errno.EROFS, errno.EOVERFLOW, errno.EXDEV, errno.EBUSY),
     "landlock": (errno.EACCES, errno.EXDEV),
