@@ -31,6 +31,13 @@ class Chance(Routine):
 
 
 @dataclass
+class Trained(Routine):
+    """The weights of the optimizer that is about to step, but for sharded ones."""
+
+    size: float  # the sum of their norms
+
+
+@dataclass
 class Held(Message):
     """All the state of the training, as a step begins."""
 

@@ -50,7 +50,7 @@ def ranks_of(trial: Trial, run: LifeRun) -> list[Trace]:
     return side_by_side(trial, run)[0]
 
 
-def _obstacle(trial: Trial) -> str:
+def obstacle(trial: Trial) -> str:
     if trial.no_lives:
         return trial.no_lives
     found = completion.obstacle(trial)  # an open one came after an early end of the first epoch
@@ -64,7 +64,7 @@ def of_a_sound_start(judge: Callable[[Trial], Iterator[Outcome]]) -> Callable[[T
 
     @wraps(judge)
     def guarded(trial: Trial) -> Iterator[Outcome]:
-        return iter([skipped(reason)]) if (reason := _obstacle(trial)) else judge(trial)
+        return iter([skipped(reason)]) if (reason := obstacle(trial)) else judge(trial)
 
     return guarded
 

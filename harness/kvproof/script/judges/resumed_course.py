@@ -85,12 +85,6 @@ class Course:
     def _both_finished(self) -> bool:
         return short_runs.finished(self._onward) and short_runs.finished(self._restart)
 
-    @property
-    def _has_one_rate(self) -> bool:
-        steps = [step for step in self._onward[0].steps if not step.optimizer]
-        follows_metric = any(schedule.follows_metric for schedule in self._onward[0].of(Schedule))
-        return not follows_metric and all(step.rates == steps[0].rates for step in steps)
-
     def _unless_shortened(self, found: Finding) -> Finding:
         """A script may count its steps by the dataset's length, which short epochs do not change."""
         if not self._cut.run.epoch_batches:
@@ -131,7 +125,7 @@ class Course:
             rates = _shown(_rates(step)), _shown(_rates(expected))
             lost = Finding("fail", "schedule-lost", message, where, *rates, _SAVE_SCHEDULE)
             yield lost if restarted else self._unless_shortened(lost)
-        elif reset and not (self._both_finished and self._has_one_rate):
+        elif reset and (not self._both_finished or any(each.follows_metric for each in self._onward[0].of(Schedule))):
             message = f"the scheduler does not go on from where it was, though no rate differs in {self._count} steps"
             values = f"{reset[0]} is {counts[reset[0]]:g}", f"{due.schedulers[reset[0]]:g}"
             yield Finding("warn", "schedule-lost", message, "", *values, _SAVE_SCHEDULE)

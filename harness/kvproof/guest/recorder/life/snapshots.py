@@ -1,4 +1,4 @@
-"""Logs what a checkpoint has to bring back: all the state at chosen steps, and the random generators at each."""
+"""Logs what a checkpoint has to bring back: all the state at chosen steps, and digests at each."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvproof.guest.protocol.life import Chance, Held
+from kvproof.guest.protocol.life import Chance, Held, Trained
 
 from .. import holdings
 from ..observer import Observer
@@ -49,7 +49,15 @@ class Snapshots:
         for name in ("LRScheduler", "ReduceLROnPlateau"):
             wrap(torch.optim.lr_scheduler, f"{name}.__init__", partial(self._note, self._schedulers), needed_by=())
         calls.before_training.append(self._log_state)
-        observer.before_update.append(lambda _: observer.channel.send(Chance(generator_states())))
+        observer.before_update.append(self._before_update)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._observer.channel.send(Chance(generator_states()))
+        weights = [each.detach() for each in self._observer.models.trained(optimizer).values() if each.requires_grad]
+        whole = [each for each in weights if type(each) is Tensor and each.is_floating_point() and each.numel()]
+        size = number(sum(torch.linalg.vector_norm(each, dtype=torch.float64).cpu() for each in whole))
+        if size:
+            self._observer.channel.send(Trained(size))
 
     def _note(self, known: list[Any], original: Callable[..., None], made: Any, *args: Any, **kwargs: Any) -> None:
         original(made, *args, **kwargs)
