@@ -170,7 +170,7 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         yield Finding("fail", "samples-repeated", message, where, pattern="the ranks' slices overlap")
     yield from lagged(trial)
     yield from overlapping(trial)
-    if large := next((step for own in judged for step in own if len(step.rows) < step.samples), None):
+    if large := next((step for own in judged for step in own if 0 < len(step.rows) < step.samples), None):
         yield unjudged("samples", f"only {len(large.rows)} of the {large.samples} rows of a step could be compared")
     count = sum(len(own) for rows in steps for own in rows)
     yield Pass({"rows": count}, summary=f"the ranks fed the model different samples in {len(judged)} steps")
