@@ -100,7 +100,7 @@ def test_a_module_is_checked_and_the_users_files_are_left_alone(project, python,
     assert {path: path.is_file() and path.read_bytes() for path in project.rglob("*")} == before
     assert not list(scratch.iterdir())
     results = json.loads(Path("../out/results.json").read_text())["results"]
-    [known] = [result for result in results if result["verdict"] != "pass"]
+    [known] = [result for result in results if result["verdict"] not in ("pass", "skip")]
     assert (known["verdict"], known["cause"], known["notice"]) == ("known", "summed-loss", "tuned that way")
     assert "package/fit.py:" in known["where"]
     assert known["replay"].endswith("--out kvproof-report-replay -- --epochs 2")

@@ -137,7 +137,7 @@ def _why_no_replay(trial: Trial) -> str:
     if not trial.is_replayed:
         return f"the script does not train on one device ({trial.baseline.ending.error or 'it took no step'})"
     ending = trial.joined_replay.ending
-    if ending.how == "crashed" and step_of(trial.joined_replay, trial.in_step - 1) is None:
+    if ending.how == "crashed" and step_of(trial.joined_replay, max(0, trial.in_step - 1)) is None:
         return f"the replay on one device crashed ({place(ending.error, ending.site)})"
     return ""
 

@@ -78,11 +78,12 @@ class Interruption:
     last_save: int
 
     def files_read(self, restart: Sequence[Trace]) -> dict[str, int]:
-        """Return the checkpoint's files that a restart read before it trained, each with the step of its writing."""
+        """Return the checkpoint's files that a restart loaded before it trained, each with the step of its writing."""
         files = written(self.ranks)
-        loads = any(not steps for rank in restart for steps, _ in lives.moments(rank, Load))
-        uses = (use for rank in restart for steps, use in lives.moments(rank, FileUse) if loads and not steps)
-        return {use.path: max(files[use.path]) for use in uses if use.how == "read" and use.path in files}
+        loads = {load.path or load.site for rank in restart for steps, load in lives.moments(rank, Load) if not steps}
+        uses = (use for rank in restart for steps, use in lives.moments(rank, FileUse) if not steps)
+        read = (use.path for use in uses if use.how == "read" and not loads.isdisjoint([use.path, use.site]))
+        return {path: max(files[path]) for path in read if path in files}
 
     def anchor(self, restart: Sequence[Trace]) -> int:
         """Return the number of steps of the checkpoint that a restart has taken, or 0 if it took none."""

@@ -56,6 +56,11 @@ def _state_of(saved: Any, *, by_all_ranks: bool) -> object:
     return saved.state_dict() if has_state else saved
 
 
+def _is_plain_data(loaded: object) -> bool:
+    """Say whether what was loaded is no checkpoint, but a vocabulary or a log."""
+    return all(isinstance(leaf, (str, int, float)) for leaf in leaves(loaded, depth=_DEPTH))
+
+
 class Files:
     def __init__(self, observer: Observer, figures: Figures) -> None:
         self._observer, self._figures = observer, figures
@@ -138,11 +143,16 @@ class Files:
 
     def _load(self, position: int | None, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         path = _path_in(args, kwargs, position, name)
-        if self._observer.tape.listening and not self._inside:
-            self._observer.log(Load(source_lines.site(), source_lines.printable(path and self._full(path))))
         if path:
             self._note("read", path)
-        return self._call(original, args, kwargs)
+        path = path or _path_in([getattr(each, "name", None) for each in args[:1]], {}, position, name)
+        loaded = None
+        try:
+            loaded = self._call(original, args, kwargs)
+            return loaded
+        finally:
+            if self._observer.tape.listening and not self._inside and not _is_plain_data(loaded):
+                self._observer.log(Load(source_lines.site(), source_lines.printable(path and self._full(path))))
 
     def _call(self, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._inside += 1
