@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvproof import script
+from kvproof.guest.protocol.events import Load, Save
+from kvproof.guest.protocol.life import FileUse
 from kvproof.guest.protocol.script import Ending, Remains
 from kvproof.script import event_log
 from kvproof.script.verdicts import Subject
@@ -18,7 +20,9 @@ from .cases import CORPUS, cases_in, text_of
 
 
 def without_paths(event):
-    """The output and the stacks name the folders of the machine that ran the script."""
+    """The output, the stacks and the files name the folders of the machine that ran the script."""
+    if isinstance(event, FileUse | Save | Load):
+        return replace(event, path=event.path.replace(folder, "/project"))
     if isinstance(event, Remains):
         return replace(event, output="")
     return replace(event, stack=event.stack[:1]) if isinstance(event, Ending) else event
@@ -33,12 +37,10 @@ for name in names:
         [file] = Path("report/evidence").iterdir()
         log = event_log.load(file)
     log.subject = Subject("train.py", "kvproof script train.py", {})
-    reruns = [log.trial, *log.trial.reruns.values()]
-    for trace in (
-        each
-        for run in reruns
-        for each in (run.baseline, run.joined_replay, run.perturbed_replay, *run.ranks, *run.rank_replays)
-    ):
+    traces = [*log.trial.scaler_probe, *(rank for ranks in log.trial.lives.values() for rank in ranks)]
+    for run in (log.trial, *log.trial.reruns.values()):
+        traces += [run.baseline, run.joined_replay, run.perturbed_replay, *run.ranks, *run.rank_replays]
+    for trace in traces:
         trace.log = list(map(without_paths, trace.log))
     with (logs / f"{name}{event_log.SUFFIX}").open("xb") as kept:
         kept.write(event_log.encode(log))

@@ -32,8 +32,8 @@ def _interruptions(trial: Trial) -> Iterator[Interruption | Finding]:
 def _line_of_load(cut: Interruption, restart: Sequence[Trace]) -> str:
     read = cut.files_read(restart)
     sites = [use.site for rank in restart for use in rank.of(FileUse) if use.how == "read" and use.path in read]
-    loads = {load.site for rank in restart for load in rank.of(Load)}
-    return next((site for site in sites if site in loads), "")
+    loads = (load for rank in restart for load in rank.of(Load))
+    return next((load.site for load in loads if load.path in read or (not load.path and load.site in sites)), "")
 
 
 def _broken(cut: Interruption, restart: Sequence[Trace]) -> Trace | None:
