@@ -88,7 +88,8 @@ class Interruption:
     def anchor(self, restart: Sequence[Trace]) -> int:
         """Return the number of steps of the checkpoint that a restart has taken, or 0 if it took none."""
         first, saves, states = held(restart[0]).get(0), lives.saves(self.ranks), held(self.ranks[0])
-        alike = [steps for steps, state in states.items() if steps and first and _same_weights(state, first)]
+        alike = [steps for steps, state in states.items() if first and _same_weights(state, first)]
+        alike = [] if 0 in alike else alike  # the first steps of a warm-up may leave the weights as they were
         # A thread may begin to write a step later than the script took its state.
         alike = [steps for steps in alike if steps in saves] or [steps for steps in alike if steps + 1 in saves]
         return max(alike or self.files_read(restart).values(), default=0)

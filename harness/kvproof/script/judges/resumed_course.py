@@ -102,7 +102,7 @@ class Course:
         if has_its_state and not any(each.verdict == "fail" for each in found):
             found += self._draws_or_unknown(*apart) if apart else self._saves()
         yield from found
-        yield Pass({"restarts": 1, "steps": self._count}, summary="it goes on with the same rates and samples")
+        yield Pass({"restarts": 1, "steps": self._count}, ("steps",), "it goes on with the same rates and samples")
         if not self._repeats:
             yield Note("Two runs of the script differ from each other, so a restart's losses were not compared.")
 
