@@ -111,7 +111,7 @@ def test_a_module_is_checked_and_the_users_files_are_left_alone(project, python,
 @pytest.mark.frameworks
 def test_a_test_can_check_a_script_on_several_device_counts(project, python):
     Path("train.py").write_text(Path("train.py").read_text().replace("loss.backward()", "(loss * world).backward()"))
-    record = script.check("train.py", python=python, devices=[3, 4], steps=2)
+    record = script.check("train.py", python=python, devices=[3, 4], steps=2, reach_s=0)
     failures = {result.devices: result.message for result in record.results if result.verdict == "fail"}
     assert failures == {count: f"the gradient is {count} x the expected one, the device count" for count in (3, 4)}
     with pytest.raises(AssertionError, match="FAIL gradient-factor on 3 and 4 devices"):

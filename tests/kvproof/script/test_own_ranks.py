@@ -72,7 +72,7 @@ def test_torchrun_in_a_shell_script_keeps_to_loopback_and_leaves_nothing(python,
     Path("go.sh").write_text('n=$1; shift\npython -m torch.distributed.run --nproc-per-node "$n" train.py "$@"')
     words = ["--command", "sh go.sh {devices}", "--python", python, "--steps", "2", "--out", "../out"]
 
-    status = main(["script", *words, "--", "--epochs", "2"])
+    status = main(["script", *words, "--reach", "0", "--", "--epochs", "2"])
 
     output = capsys.readouterr()
     assert status == 0, output.out
@@ -90,7 +90,7 @@ def test_fabric_run_starts_a_script_that_never_launches(python_with, tmp_path, m
     monkeypatch.chdir(tmp_path)
     text = (HERE / "corpus/with_fabric.py").read_text().replace("fabric.launch()\n", "")
     Path("train.py").write_text(text.replace('accelerator="cpu", strategy="ddp", devices=2', ""))
-    record = script.check_command("fabric run train.py --devices {devices}", python=python, steps=2)
+    record = script.check_command("fabric run train.py --devices {devices}", python=python, steps=2, reach_s=0)
     assert (outcome(record), steps_matched(record)) == (("simulated", "pass"), 2)
     assert not [change for change in changes(record) if "Lightning" in change or "launch()" in change]
 

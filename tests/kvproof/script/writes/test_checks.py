@@ -36,6 +36,7 @@ def python(python_with):
 
 
 def check(home, python, opening, *words):
+    words = ("--reach", "0", *words)  # the last test has the long runs
     files = runpy.run_path(str(WRITERS))["files"]() | dict.fromkeys(("saved.pt", "traced0.pt", "checkpoint.pt"), "mine")
     text = TRAIN.replace("torch.manual_seed(0)\n", f"{opening}\ntorch.manual_seed(0)\n")
     return judged(home, python, files | {"train.py": text, WRITERS.name: WRITERS.read_text()}, *words)
