@@ -10,8 +10,6 @@ from kvproof.script.judges.metrics import relative_gap
 from kvproof.script.recording import Trace
 from kvproof.script.trial import Trial
 
-_ROUNDING = 16 * 2.0**-23
-
 
 def _in_the_long_run(trial: Trial, ranks: Sequence[Trace]) -> Iterator[Outcome]:
     """An optimizer whose weights differ from its first step on holds each rank's own part of them."""
@@ -24,7 +22,7 @@ def _in_the_long_run(trial: Trial, ranks: Sequence[Trace]) -> Iterator[Outcome]:
         gaps = [relative_gap(sizes[0], size) for size in sizes]
         if replicated.setdefault(steps[0].optimizer, not max(gaps)) and index >= trial.in_step:
             compared += 1
-            if max(gaps) > _ROUNDING:
+            if max(gaps) > replicas.ROUNDING:
                 rank = gaps.index(max(gaps))
                 yield Finding(
                     "fail",

@@ -78,6 +78,10 @@ def moments(trace: Trace, kind: type[M]) -> Iterator[tuple[int, M]]:
         steps += isinstance(event, Update)
 
 
+def steps_taken(ranks: Sequence[Trace]) -> int:
+    return min(len(rank.steps) for rank in ranks)
+
+
 def losses(step: Step) -> list[float]:
     return [batch.loss for batch in step.micro_batches if batch.loss is not None]
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from kvproof.guest.protocol.decisions import LARGE, LATE, UNDEFINED, Provocation, ValueRead
 from kvproof.guest.protocol.events import Forward
 from kvproof.model.passing import Pass
-from kvproof.script.judges import decisions, parting, short_runs
+from kvproof.script.judges import decisions, lives, parting, short_runs
 from kvproof.script.judges.finding import Finding, Outcome, place
 from kvproof.script.judges.lives import LifeRun, ranks_of
 from kvproof.script.recording import Trace
@@ -38,10 +38,6 @@ def _provoked(run: LifeRun, provocation: Provocation) -> LifeRun:
     return replace(run, name=name, purpose="with other values on one rank", life=life, share=_SHARE)
 
 
-def _steps(ranks: Sequence[Trace]) -> int:
-    return min(len(rank.steps) for rank in ranks)
-
-
 def _parting(trial: Trial, run: LifeRun, unprovoked: Sequence[Trace]) -> tuple[LifeRun, parting.Parting | None]:
     """A guard that ends the whole job is sound. So is a skipped batch, in a loop that counts the steps it has taken."""
     ranks = ranks_of(trial, run)
@@ -49,7 +45,7 @@ def _parting(trial: Trial, run: LifeRun, unprovoked: Sequence[Trace]) -> tuple[L
         return run, None
     if (found := parting.of(ranks)) or short_runs.finished(ranks):
         return run, found
-    if _steps(ranks) <= run.life.provocation.after + 1 or parting.skipped_batches(ranks):
+    if lives.steps_taken(ranks) <= run.life.provocation.after + 1 or parting.skipped_batches(ranks):
         if run.share < 1:
             return _parting(trial, replace(run, name=f"{run.name}, at length", share=1.0), unprovoked)
         if not short_runs.finished(unprovoked) and not parting.skipped_batches(unprovoked):
@@ -105,11 +101,13 @@ def judge(trial: Trial, run: LifeRun) -> Iterator[Outcome]:
     kinds = [LARGE] * ("number" in readers.values()) + [UNDEFINED] * bool(readers) + [LATE] * has_clock
     if not kinds:
         return
-    provocation = Provocation(kinds, list(readers), max(1, min(_MOST_QUIET_STEPS, _steps(ranks) // 3)))
+    provocation = Provocation(kinds, list(readers), max(1, min(_MOST_QUIET_STEPS, lives.steps_taken(ranks) // 3)))
     at_once, found = _parting(trial, _provoked(run, provocation), ranks)
     provoked = ranks_of(trial, at_once)
-    was_stopped = any(rank.ending.how == "stopped" for rank in provoked) and _steps(provoked) > provocation.after + 1
-    if len(kinds) > 1 and (found or not (was_stopped or _steps(provoked) >= _steps(ranks))):
+    was_stopped = (
+        any(rank.ending.how == "stopped" for rank in provoked) and lives.steps_taken(provoked) > provocation.after + 1
+    )
+    if len(kinds) > 1 and (found or not (was_stopped or lives.steps_taken(provoked) >= lives.steps_taken(ranks))):
         for kind in kinds:
             single, alone = _parting(trial, _provoked(run, replace(provocation, kinds=[kind])), ranks)
             if alone:

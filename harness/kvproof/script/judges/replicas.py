@@ -14,7 +14,7 @@ from kvproof.script.judges.finding import Finding, Outcome, place, skipped, some
 from kvproof.script.trial import Trial
 
 # Replicas of DDP agree bit for bit. This leaves room for a reduction by hand that adds in another order on each rank.
-_ROUNDING = 16 * 2.0**-23
+ROUNDING = 16 * 2.0**-23
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def split(index: int, tensors: list[Sketches]) -> Split | None:
                 sizes[name] = float(np.linalg.norm(first - other) / scale)
             elif np.isfinite(first).all() or np.isfinite(other).all():
                 sizes[name] = math.inf
-        if names := [name for name, size in sizes.items() if size > _ROUNDING]:
+        if names := [name for name, size in sizes.items() if size > ROUNDING]:
             return Split(index, rank, names, sizes[names[0]])
     return None
 

@@ -18,7 +18,7 @@ _CANDIDATES = 4  # the last saves, any of which a restart may take
 
 def resumable(ranks: Sequence[Trace]) -> list[int]:
     """List the numbers of steps after which the script saved, and then went on training."""
-    return sorted(steps for steps in lives.saves(ranks) if steps < min(len(rank.steps) for rank in ranks))
+    return sorted(steps for steps in lives.saves(ranks) if steps < lives.steps_taken(ranks))
 
 
 def written(ranks: Sequence[Trace]) -> dict[str, list[int]]:
@@ -99,7 +99,7 @@ class Interruption:
         left = len(self.whole[0].steps) - self.last_save
 
         def until(ranks: Sequence[Trace]) -> bool:
-            taken = min(len(rank.steps) for rank in ranks)
+            taken = lives.steps_taken(ranks)
             enough = taken >= left and not short_runs.finished(self.whole)
             return enough or (taken > 0 and not self.anchor(ranks))
 

@@ -23,10 +23,6 @@ from kvproof.script.trial import Trial
 _DUE = "the same steps and collectives on all ranks"
 
 
-def _steps(ranks: Sequence[Trace]) -> int:
-    return min(len(rank.steps) for rank in ranks)
-
-
 def _crash(trial: Trial, run: LifeRun, number: int) -> Finding:
     ranks = ranks_of(trial, run)
     rank, error = ranks[number], ranks[number].ending.error
@@ -103,7 +99,7 @@ def _ending(trial: Trial, run: LifeRun) -> Finding | None:
 
 
 def _agreement(ranks: Sequence[Trace], short: Sequence[Trace]) -> Iterator[Outcome]:
-    steps = _steps(ranks)
+    steps = lives.steps_taken(ranks)
     if any(rank.happened("join") for rank in ranks):
         yield Note("Under join() the ranks may take unequal numbers of steps, so their collectives were not compared.")
         compared = {"steps": steps}
