@@ -87,3 +87,15 @@ def test_a_damaged_or_newer_log_is_refused(spoil, words, tmp_path, capsys):
     file.write_bytes(gzip.compress(spoil(gzip.decompress(LOGS["plain-ddp"].read_bytes()).decode()).encode()))
     assert cli.main(["judge", str(file)]) == 2
     assert words in capsys.readouterr().err
+
+
+def test_a_checkpoint_that_one_device_never_saved_does_not_pass():
+    log = event_log.load(LOGS["resumed-without-scheduler"])
+
+    def verdict():
+        [found] = [each for each in judge_stored(log.trial, log.subject).results if each.check == "checkpoint.whole"]
+        return found.verdict
+
+    assert verdict() == "pass"
+    log.trial.lives["whole, one device, take"] = [Trace()]
+    assert verdict() == "skip"

@@ -10,7 +10,7 @@ from kvproof.guest.protocol.events import Collective, Save, Update
 from kvproof.guest.protocol.life import FileUse
 from kvproof.model.passing import Pass
 from kvproof.script.judges import evaluation, lives
-from kvproof.script.judges.finding import Finding, Note, Outcome, place, some
+from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, some
 from kvproof.script.recording import Trace
 from kvproof.script.trial import Trial
 
@@ -142,6 +142,10 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         yield from (each for each in outcomes if isinstance(each, Finding))
         yield lives.not_reached(ranks, "save a checkpoint", "a shorter interval between saves")
         return
-    yield from outcomes
     one = lives.ranks_of(trial, evaluation.on_one_device(run, ranks)) if trial.baseline.steps else []
-    yield from _contents(saves, lives.saves(one))
+    contents = list(_contents(saves, lives.saves(one)))
+    if all(isinstance(each, Note) for each in contents):
+        yield from (each for each in outcomes if isinstance(each, Finding))
+        yield skipped("one device saved no weights at the same lines, so only the use of the files was judged")
+    else:
+        yield from (*outcomes, *contents)
