@@ -1,0 +1,66 @@
+"""How the devices of a job share its work. Both flows, and both sides of the guest boundary, use this one value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvproof.guest.protocol import Message
+
+AXES = ("pipeline", "data", "shard", "expert", "tensor")
+READING = ("data", "shard", "expert")  # along the other axes, devices work on the same batch
+
+
+@dataclass(frozen=True)
+class Layout(Message):
+    """A grid of devices, with the length of each axis. Devices are numbered in `order`, the last axis fastest."""
+
+    data: int = 1  # each holds the same weights
+    shard: int = 1  # each keeps a part of every weight, and gathers the rest to compute
+    tensor: int = 1  # each computes with a part of a layer
+    pipeline: int = 1  # each holds some of the layers
+    expert: int = 1  # each holds some of the experts, and the same other weights
+    order: Sequence[str] = AXES
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "order", tuple(self.order))
+        if sorted(self.order) != sorted(AXES) or min(map(self.length, AXES)) < 1:
+            raise ValueError(f"a layout has the axes {', '.join(AXES)}, each once and at least 1 long")
+
+    def length(self, *axes: str) -> int:
+        """Return the number of devices that these axes span together."""
+        devices = 1
+        for axis in axes:
+            devices *= getattr(self, axis)
+        return devices
+
+    def index(self, device: int, *axes: str) -> int:
+        """Return a device's place along these axes, taken together as one."""
+        index, stride = 0, self.devices
+        for axis in self.order:
+            stride //= self.length(axis)
+            if axis in axes:
+                index = index * self.length(axis) + device // stride % self.length(axis)
+        return index
+
+    def group(self, device: int, *axes: str) -> list[int]:
+        """Return the devices that differ from this one along these axes only, itself among them."""
+        others = [axis for axis in AXES if axis not in axes]
+        place = self.index(device, *others)
+        return [each for each in range(self.devices) if self.index(each, *others) == place]
+
+    @property
+    def devices(self) -> int:
+        return self.length(*AXES)
+
+    @property
+    def replicas(self) -> int:
+        """The number of different batches that the devices read at a time."""
+        return self.length(*READING)
+
+    def replica(self, device: int) -> int:
+        """Return which of those batches a device reads."""
+        return self.index(device, *READING)
+
+    def __str__(self) -> str:
+        return " x ".join(f"{self.length(axis)} {axis}" for axis in self.order if self.length(axis) > 1) or "1 device"
