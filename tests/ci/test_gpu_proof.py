@@ -46,6 +46,7 @@ def test_a_card_that_cannot_be_used_is_explained_and_proves_nothing(prove, tmp_p
     assert (done.returncode, "CuPy finds no GPU" in done.stderr, stages_of(tmp_path)) == (3, True, {})
 
 
+@pytest.mark.nightly
 def test_packages_on_pythonpath_reach_the_targets(prove, stand_in_packages, tmp_path, monkeypatch):
     stand_in, *others = (stand_in_packages / "more.pth").read_text().splitlines()
     (stand_in_packages / "more.pth").write_text("\n".join(others))
@@ -74,6 +75,7 @@ def test_a_stage_passes_only_with_work_on_a_card_and_the_hardware_is_recorded(pr
 
 
 @pytest.mark.frameworks
+@pytest.mark.nightly
 def test_a_stage_that_is_late_is_stopped_and_is_no_pass(prove, tmp_path):
     done = prove("faults", "--minutes", "0.7")
     assert done.returncode == 3

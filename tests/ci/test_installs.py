@@ -26,7 +26,7 @@ def programs(tmp_path_factory):
     return folder / "bin"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.nightly)])
 def test_an_installed_kvproof_runs_from_an_empty_folder(programs, tmp_path, source):
     pip, empty = [programs / "python", "-m", "pip", "--quiet"], tmp_path / "empty"
     empty.mkdir()

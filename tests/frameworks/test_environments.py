@@ -44,13 +44,18 @@ def in_guest(python, source, **variables):
     return subprocess.check_output(command, env=os.environ | variables, text=True, timeout=600).strip()
 
 
-@pytest.mark.parametrize(("in_a_job", "driver"), [("slurm", "lightning"), ("all", "accelerate")], indirect=["in_a_job"])
+@pytest.mark.parametrize(
+    ("in_a_job", "driver"),
+    [pytest.param("slurm", "lightning", marks=pytest.mark.nightly), ("all", "accelerate")],
+    indirect=["in_a_job"],
+)
 def test_a_library_forms_the_world_that_was_asked_for_inside_a_job(run, python_with, in_a_job, driver):
     python = python_with(*LIBRARIES, on_torch=True)
     found = run("--target", driver, "--python", python, "--devices", "1,2", "--check", "equivalence.step[sgd]")
     assert {verdict for verdict, _ in found.values()} == {"pass"}, found
 
 
+@pytest.mark.nightly
 def test_lightning_ignores_slurm_s_variables_where_a_target_or_launcher_keeps_them(run, python_with):
     Path("kvproof.toml").write_text(
         f"[targets.lightning]\npython = {json.dumps(str(python_with(*LIBRARIES, on_torch=True)))}\n"
@@ -63,7 +68,7 @@ def test_lightning_ignores_slurm_s_variables_where_a_target_or_launcher_keeps_th
 @pytest.mark.parametrize(
     ("lacks", "due"),
     [
-        (
+        pytest.param(
             "little",
             {
                 "ddp/d2/w1/equivalence.tunings[batched_copy]": ("skip", "batched_grad_copy"),
@@ -71,6 +76,7 @@ def test_lightning_ignores_slurm_s_variables_where_a_target_or_launcher_keeps_th
                 "fsdp2/d2/w1/equivalence.tunings[keep_between_passes+sum_reduction]": ("skip", "set_force_sum"),
                 "fsdp2/d2/w1/equivalence.step[sgd]": ("pass", ""),
             },
+            marks=pytest.mark.nightly,
         ),
         (
             "much",
@@ -96,7 +102,7 @@ def test_what_a_release_lacks_is_named_and_is_no_failure(run, python_with, monke
     assert "fail" not in {verdict for verdict, _ in found.values()}
 
 
-@pytest.mark.parametrize("driver", ["torch", "accelerate"])
+@pytest.mark.parametrize("driver", ["torch", pytest.param("accelerate", marks=pytest.mark.nightly)])
 def test_a_scaler_that_takes_no_bfloat16_as_on_a_card_is_no_failure(run, python_with, driver):
     python, fault = python_with(*LIBRARIES, on_torch=True), HERE / "planted" / "scaler_as_on_a_card.py"
     cells = ("--devices", "1", "--kvstore", "ddp", "--check", "counts.skips")
@@ -117,6 +123,7 @@ print(LibraryDriver().variables(dataclasses.replace(world, gpus=2)))
 
 
 @pytest.mark.parametrize(("release", "due"), [("535.1", "1"), ("580.1", "None")])
+@pytest.mark.nightly
 def test_accelerate_gets_what_its_launcher_sets_for_cards_with_no_peer_access(python_with, tmp_path, release, due):
     program = tmp_path / "nvidia-smi"
     program.write_text(f'#!/bin/sh\ncase $1 in *driver*) echo {release};; *) yes "2, RTX 4090" | head -2;; esac\n')
@@ -137,6 +144,7 @@ torch.cuda.device_count, torch.cuda.set_device = lambda: int(os.environ["CARDS"]
 """
 
 
+@pytest.mark.nightly
 def test_accelerate_gets_the_local_rank_that_only_mpirun_s_own_variable_holds(python_with):
     source = """
 driver = vetting.load_driver("accelerate", launched=True)
@@ -151,9 +159,9 @@ driver.join(dataclasses.replace(world, rank=3, ranks=4, gpus=2))
 @pytest.mark.parametrize(
     ("driver", "kvstore", "cards", "ranks", "words"),
     [
-        ("lightning", "ddp", "1", 2, "must see them all"),
-        ("accelerate", "ddp", "1", 2, "must see them all"),
-        ("lightning", "ddp", "2", 3, "as many ranks"),
+        pytest.param("lightning", "ddp", "1", 2, "must see them all", marks=pytest.mark.nightly),
+        pytest.param("accelerate", "ddp", "1", 2, "must see them all", marks=pytest.mark.nightly),
+        pytest.param("lightning", "ddp", "2", 3, "as many ranks", marks=pytest.mark.nightly),
         ("torch", "fsdp2", "1", 2, "has put two on one"),
         ("torch", "ddp", "1", 2, "joined"),
     ],
@@ -179,6 +187,7 @@ def test_one_device_joins_a_group_where_a_launcher_shows_it_more_cards_than_were
 
 
 @pytest.mark.parametrize(("cards", "due"), [("1", "gloo"), ("2", "nccl")])
+@pytest.mark.nightly
 def test_ranks_on_unevenly_filled_hosts_choose_one_backend(python_with, cards, due):
     """Two ranks are on one host, and one on another. torch's store listens on every address, hence the namespace."""
     source = """

@@ -212,6 +212,7 @@ def test_a_push_that_the_next_restore_would_not_see_is_a_failure(project):
     assert "cannot save" in archive(checkout, "save", status=2)
 
 
+@pytest.mark.nightly
 def test_a_regression_is_seen_on_a_new_runner_and_again_when_the_job_is_repeated(project):
     def collect(day, verdict):
         checkout = restored(project)

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 FLAKY_FAULT = """\
 import pathlib
 from kvproof.guest import faults
@@ -14,6 +16,7 @@ def plant():
 """
 
 
+@pytest.mark.nightly
 def test_the_triage_names_each_day_rightly(kvproof, tmp_path):
     def configure(devices):
         config = f'devices = {devices}\nkvstores = "device"\nchecks = "counts.updates[adam,on-worker]"'

@@ -36,6 +36,7 @@ def test_the_pages_of_pruned_runs_go_and_other_files_stay(tmp_path, add, build, 
     assert {folder.name for folder in (tmp_path / "site" / "run").iterdir()} == {newest.name, "notes"}
 
 
+@pytest.mark.nightly
 def test_the_front_page_stays_small_when_everything_fails_under_many_names(tmp_path, add, build, result_of, record_of):
     results = [result_of("a.b", "fail", kvstore=f"store{n}", cause=f"cause{n % 3}") for n in range(30)]
     for name in "abcdefghi":

@@ -133,6 +133,7 @@ def test_the_faults_table_shows_who_caught_what(visit, tmp_path, result_of, reco
     assert page.locator("#faults a").evaluate_all("links => links.map(link => link.href)") == ["https://example.org/1"]
 
 
+@pytest.mark.nightly
 def test_a_report_of_ten_thousand_cells_stays_small_and_shows_each_cell(visit, huge, tmp_path):
     (tmp_path / "index.html").write_text(run_page.render(huge, None, ()))
     assert (tmp_path / "index.html").stat().st_size < 12e6

@@ -85,6 +85,7 @@ def test_torchrun_in_a_shell_script_keeps_to_loopback_and_leaves_nothing(python,
 
 
 @pytest.mark.frameworks
+@pytest.mark.nightly
 def test_fabric_run_starts_a_script_that_never_launches(python_with, tmp_path, monkeypatch):
     python = python_with("transformers==5.27.1", "accelerate==1.16.0", "lightning==2.6.6", on_torch=True)
     monkeypatch.chdir(tmp_path)

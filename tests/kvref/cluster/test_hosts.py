@@ -28,6 +28,7 @@ def test_a_job_starts_under_torchrun(host, torchrun, summing_script):
     assert status == 0 and has_sums(output, [0, 1], 2), output
 
 
+@pytest.mark.nightly
 def test_a_torchrun_job_spans_hosts(hosts, torchrun, summing_script):
     options = "--nnodes=2", "--nproc-per-node=2", f"--master-addr={hosts[0].address}"
     command = sys.executable, summing_script, "dist_sync"
@@ -71,6 +72,7 @@ def test_both_sides_of_a_partition_name_the_other(hosts, script, tmp_path):
     assert far_status == 1 and "PeerLostError: Server 0 at 10.0.0.1:" in far_output, far_output
 
 
+@pytest.mark.nightly
 def test_the_worlds_of_a_kvproof_target_span_hosts(hosts, tmp_path):
     starts = [
         shlex.join(["env", *(f"{name}={value}" for name, value in slurm(rank).items()), *one.prefix]) + ' "$@"'

@@ -31,13 +31,16 @@ def mpich(python_with, host):
 
 
 @pytest.mark.parametrize("store", ["mpi", "dist_sync"])
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize(
+    "library", [each if each == "mpich" else pytest.param(each, marks=pytest.mark.nightly) for each in LIBRARIES]
+)
 def test_a_job_starts_under_mpirun(python_with, host, summing_script, library, store):
     status, output = Mpi(python_with, host, library).run(3, summing_script, store)
     assert status == 0, output
     assert all(f"rank {rank} of 3 has 6 to 6" in output for rank in range(3)), output
 
 
+@pytest.mark.nightly
 def test_another_librarys_mpirun_is_refused(python_with, host, mpich, summing_script):
     status, output = mpich.run(2, summing_script, "mpi", python=Mpi(python_with, host, "openmpi").python)
     assert status != 0 and "of 2, but MPI sees rank 0 of 1" in output, output
@@ -95,6 +98,7 @@ def test_a_frozen_or_failed_worker_ends_the_job(mpich, script, mishap, complaint
     assert status != 0 and complaint in output, output
 
 
+@pytest.mark.nightly
 def test_the_matrix_passes_under_mpirun(mpich, host, tmp_path):
     variables = ", ".join(f"{name} = {json.dumps(value)}" for name, value in mpich.variables.items())
     (tmp_path / "kvproof.toml").write_text(f"""

@@ -26,6 +26,7 @@ def holdings(pid):
 
 
 @linux
+@pytest.mark.nightly
 def test_ten_thousand_rounds_take_no_more_memory_or_descriptors(job):
     def rounds(count):
         value = np.zeros(2**15, "float32")

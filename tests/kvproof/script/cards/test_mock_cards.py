@@ -36,7 +36,13 @@ def on_two_of_four_cards(python_with, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "script", [EVERY_CALL, "corpus/with_lightning.py", "corpus/with_accelerate.py", "corpus/with_trainer.py"]
+    "script",
+    [
+        EVERY_CALL,
+        pytest.param("corpus/with_lightning.py", marks=pytest.mark.nightly),
+        "corpus/with_accelerate.py",
+        pytest.param("corpus/with_trainer.py", marks=pytest.mark.nightly),
+    ],
 )
 def test_ranks_that_name_their_own_cards_share_the_only_one(on_one_card, script):
     record = on_one_card(script)
@@ -63,6 +69,7 @@ def test_16_bit_weights_may_round_otherwise_in_the_joined_batch(on_one_card, wei
     assert outcome(on_one_card("cards/narrow_weights.py", edit, arguments=[weights]))[1] == expected
 
 
+@pytest.mark.nightly
 def test_a_ctc_loss_takes_its_lengths_from_the_host(on_one_card):
     """`_ctc_loss.Tensor` is the path on which torch leaves them there."""
     calls = """from torch.utils._python_dispatch import TorchDispatchMode
@@ -78,6 +85,7 @@ assert loss.requires_grad and abs(loss.neg().exp().item() - 0.75) < 1e-6
     assert outcome(on_one_card(EVERY_CALL, (BEFORE_THE_MODEL, calls + BEFORE_THE_MODEL))) == ("gpu-shared", "pass")
 
 
+@pytest.mark.nightly
 def test_the_joined_batch_is_pinned_as_the_ranks_batches_are(on_one_card):
     batch = "class Batch(list):\n    def pin_memory(self):\n        return torch.stack(self)\n"
     loader = ("Sampler(table))", "Sampler(table), collate_fn=Batch, pin_memory=True)")
@@ -94,6 +102,7 @@ def test_shards_travel_through_the_host(on_one_card):
     assert outcome(record) == ("gpu-shared", "pass")
 
 
+@pytest.mark.nightly
 def test_a_dtensor_draws_on_the_card_that_its_process_has(on_one_card):
     """torch finds that card inside an operator, where no function mode is active."""
     finds = """from torch.distributed.tensor import _random
@@ -153,6 +162,7 @@ ctypes.CDLL = load
 """
 
 
+@pytest.mark.nightly
 def test_cards_that_torch_cannot_use_get_a_note(python_with, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(DRIVER_ALONE)
     with checker(python_with("torch==2.13.0", "numpy"), tmp_path, PYTHONPATH=str(tmp_path)) as check:
