@@ -99,8 +99,16 @@ def interface():
     return {*lines, *(f"{kind} {name}" for kind, each in names.items() for name in each)}
 
 
+def extends(line, pinned):
+    """Say whether a signature is the pinned one with further arguments at its end, all of which have defaults."""
+    added = line.removeprefix(pinned.removesuffix(")") + ", ")
+    return pinned.endswith(")") and added != line and "=" in added.partition(",")[0] and "*" not in pinned + added
+
+
 def test_nothing_that_was_released_is_gone_or_changed():
-    assert sorted(set(PINNED.read_text().splitlines()) - interface()) == []
+    now = interface()
+    changed = set(PINNED.read_text().splitlines()) - now
+    assert sorted(pinned for pinned in changed if not any(extends(line, pinned) for line in now)) == []
 
 
 def test_nothing_is_public_by_accident():

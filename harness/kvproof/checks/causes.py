@@ -16,6 +16,8 @@ _MATRIX_FAILURES = {
     "wrong-rows": "A row-sparse pull came back with other rows than were asked for.",
     "wrong-device": "An updater got the sum on another device than the stored value.",
     "wrong-gradient": "The gradient differs from that of one device with the whole batch.",
+    "no-gradient": "A weight that one device trains, or a shard of it, got no gradient.",
+    "not-covered": "The parts of a weight or gradient that the devices hold do not make up the whole.",
     "wrong-update": "The weights after a step differ from those of one device with the whole batch.",
     "wrong-report": "A reported loss, gradient norm or learning rate differs from one device's.",
     "non-finite": "A value is NaN or infinite, and one device's is finite.",

@@ -2,10 +2,11 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from kvproof.guest.contract import Unobservable
+from kvproof.guest.layout import Layout
 from kvproof.guest.protocol.scenarios import Scenario
 from kvproof.model.offer import Capabilities
 from kvproof.model.scenario import Play
@@ -22,21 +23,27 @@ class CheckContext:
 
     @property
     def ranks(self) -> int:
-        return self.offer.layout(self.devices, self.workers)[0]
+        return self.offer.processes(self.devices, self.workers)[0]
 
     @property
     def rank_devices(self) -> int:
-        return self.offer.layout(self.devices, self.workers)[1]
+        return self.offer.processes(self.devices, self.workers)[1]
+
+    @property
+    def layout(self) -> Layout:
+        return self.offer.layout(self.devices, self.workers)
 
     @property
     def replicas(self) -> int:
-        return self.devices * self.workers
+        return self.layout.replicas
 
     def offers(self, feature: str) -> bool:
         return feature in self.offer.features
 
-    def resized(self, devices: int) -> "CheckContext":
-        return replace(self, devices=devices)
+    def resized(self, counts: Iterable[int]) -> "CheckContext | None":
+        """Return the context with the first of these device counts that forms the layout."""
+        fitting = (devices for devices in counts if not self.offer.why_not_formed(devices, self.workers))
+        return next((replace(self, devices=devices) for devices in fitting), None)
 
     def play(self, scenario: Scenario) -> Play:
         return Play(self.devices, self.workers, scenario)

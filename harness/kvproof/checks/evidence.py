@@ -33,7 +33,9 @@ def combined(passes: Iterable[Pass]) -> Pass:
     """Add up the evidence. A kind that was looked for and never seen stays, with a count of 0."""
     compared: Counter[str] = Counter()
     needed: list[str] = []
+    summary = ""
     for each in passes:
+        summary = summary or each.summary
         compared.update(each.compared)
         needed += each.needed
-    return Pass(dict(compared), tuple(dict.fromkeys(needed)))
+    return Pass(dict(compared), tuple(dict.fromkeys(needed)), summary)

@@ -11,6 +11,15 @@ from kvproof.model.scenario import Play
 from kvproof.oracle.store import interpret
 
 _MAX_REPLICAS = 256
+_SHAPES = {  # of each weight: vocabulary, width, hidden and experts
+    "embedding": ("vw",),
+    "gain": ("w",),
+    "norm": ("w",),
+    "mlp": ("hw", "h", "wh", "w"),
+    "experts": ("eww",),
+    "counter": ("1",),
+    "head": ("vw",),
+}
 
 
 def _store(scenario: store.StoreScenario, offer: Capabilities, ranks: int, devices: int) -> Iterator[str]:
@@ -28,12 +37,49 @@ def _store(scenario: store.StoreScenario, offer: Capabilities, ranks: int, devic
         yield str(error)
 
 
+def _network(scenario: training.TrainingScenario, network: training.Network) -> Iterator[str]:
+    parameters, layers = {each.name: each for each in scenario.parameters}, network.layers
+    forms = [layer.form for layer in layers]
+    if forms[:1] != ["embedding"] or forms[-1:] != ["head"] or {"embedding", "head"} & set(forms[1:-1]):
+        yield "a network starts with its embedding, and ends with its head"
+    if sorted(name for layer in layers for name in layer.weights) != sorted(parameters):
+        yield "a network's layers must name each parameter once"
+    lengths: dict[str, int] = {}
+    for layer in layers:
+        if len(layer.weights) != len(_SHAPES[layer.form]):
+            yield f"a {layer.form} layer has {len(_SHAPES[layer.form])} weight(s)"
+        lengths = {axis: length for axis, length in lengths.items() if axis in "vw"} | {"1": 1}
+        for name, axes in zip(layer.weights, _SHAPES[layer.form], strict=True):
+            parameter = parameters[name]
+            shape = tuple(parameter.start.shape)
+            if len(shape) != len(axes) or shape != tuple(
+                lengths.setdefault(a, n) for a, n in zip(axes, shape, strict=True)
+            ):
+                yield f"the shape of {name!r} does not fit its layer"
+            if parameter.role not in (("buffer",) if layer.form == "counter" else ("dense", "frozen")):
+                yield f"{name!r} cannot be a {parameter.role} parameter in a {layer.form} layer"
+        if network.routes > lengths.get("e", network.routes):
+            yield f"there are {network.routes} routes, and {lengths['e']} experts"
+    if network.ignores and network.loss != "cross_entropy":
+        yield "only cross_entropy ignores labels"
+    if scenario.multi_precision or scenario.compression or scenario.refused:
+        yield "a network takes no multi_precision, compression or refused"
+    for operation in scenario.operations:
+        if isinstance(operation, training.Fit | training.Refit | training.Evaluate | training.RunOut):
+            yield "a network takes no `fit`, `refit`, `evaluate` or `run_out`"
+        for window in operation.windows if isinstance(operation, training.Train) else ():
+            if any(not b.samples or b != training.Batch(b.samples) for batches in window for b in batches):
+                yield "a network's batch has samples, and nothing else"
+
+
 def _training(scenario: training.TrainingScenario, replicas: int, saved: set[str]) -> Iterator[str]:
     names = {each.name for each in scenario.parameters}
     mentioned = {each.tied_to for each in scenario.parameters}
     observing = training.Train | training.RunOut | training.Fit | training.Refit | training.Evaluate
     if not names or not scenario.observe or not any(isinstance(each, observing) for each in scenario.operations):
         yield "it observes nothing"
+    if scenario.network:
+        yield from _network(scenario, scenario.network)
     for operation in scenario.operations:
         match operation:
             case training.Train(windows=windows):
@@ -57,14 +103,21 @@ def _training(scenario: training.TrainingScenario, replicas: int, saved: set[str
 
 
 def _problems(play: Play, offer: Capabilities, saved: set[str]) -> Iterator[str]:
-    replicas = play.devices * play.workers
-    if replicas > _MAX_REPLICAS:
-        yield f"it has {replicas} replicas, and a world may have {_MAX_REPLICAS} at most"
+    """Only the first problem is asked for, so each test may rely on those before it."""
+    if play.kvstore and play.kvstore not in offer.sources:
+        yield f"the kvstore loads no checkpoints of {play.kvstore!r}"
+    offer = offer.of(play.kvstore)
+    if reason := offer.why_not_formed(play.devices, play.workers):
+        yield reason
+    layout = offer.layout(play.devices, play.workers)
+    replicas = layout.replicas
+    if layout.devices > _MAX_REPLICAS:
+        yield f"it has {layout.devices} replicas, and a world may have {_MAX_REPLICAS} at most"
     if play.workers > 1 and not offer.distributed:
         yield f"it has {play.workers} workers, and the kvstore is not a distributed one"
     match play.scenario:
         case store.StoreScenario():
-            yield from _store(play.scenario, offer, *offer.layout(play.devices, play.workers))
+            yield from _store(play.scenario, offer, *offer.processes(play.devices, play.workers))
         case training.TrainingScenario():
             yield from _training(play.scenario, replicas, saved)
         case StockScenario(rows=rows) if not rows or any(len(batches) != replicas for batches in rows):

@@ -29,6 +29,7 @@ _TRAINING_OPERATIONS = {
     training.Evaluate: "evaluate",
     Die: "dead_peers",
 }
+_LAYERS = {"norm": "rms_norm", "experts": "experts", "counter": "counter"}
 
 
 def _optimizer(optimizer: Optimizer) -> Iterator[str]:
@@ -93,8 +94,28 @@ def _windows(windows: Iterable[training.Window]) -> Iterator[str]:
             yield "unused"
 
 
+def _network(network: training.Network) -> Iterator[str]:
+    yield from ("network", _IN_STEP)
+    yield from (_LAYERS[layer.form] for layer in network.layers if layer.form in _LAYERS)
+    if network.loss != "linear":
+        yield "losses"
+
+
+def _batch_sizes(scenario: training.TrainingScenario) -> Iterator[int]:
+    for operation in scenario.operations:
+        match operation.fit if isinstance(operation, training.Refit) else operation:
+            case training.Train(windows=windows):
+                yield from (len(batch.samples) for window in windows for batches in window for batch in batches)
+            case training.Fit(samples=samples, batch_size=size) | training.Evaluate(samples=samples, batch_size=size):
+                yield from (size, samples)
+
+
 def _training(scenario: training.TrainingScenario) -> Iterator[str]:
     yield "trainer"
+    if scenario.network:
+        yield from _network(scenario.network)
+    if scenario.evaluates:
+        yield "evaluation_pass"
     yield from _optimizer(scenario.optimizer)
     yield from (quantity for quantity in scenario.observe if quantity != "weights")
     if scenario.dtype != "float32":
@@ -114,7 +135,7 @@ def _training(scenario: training.TrainingScenario) -> Iterator[str]:
     ):
         yield _IN_STEP
     for parameter in scenario.parameters:
-        if parameter.role != "dense":
+        if parameter.role != "dense" and not (scenario.network and parameter.role == "buffer"):
             yield parameter.role
         if parameter.tied_to:
             yield "tied"
@@ -164,6 +185,10 @@ def reason_to_skip(scenario: Scenario, offer: Capabilities, devices: int) -> str
             if scenario.tuning not in ("", *offer.tunings):
                 return f"the driver has no tuning {scenario.tuning!r}"
             needed = list(_training(scenario))
+            if offer.features.issuperset(set(needed) - {_IN_STEP}) and any(
+                size % offer.batch_multiple for size in _batch_sizes(scenario)
+            ):
+                return f"the target cuts each batch into {offer.batch_multiple} equal pieces"
         case StockScenario():
             if scenario.architecture and offer.architectures.get(scenario.architecture) != scenario.model:
                 return f"the driver has no {scenario.model} architecture {scenario.architecture!r}"

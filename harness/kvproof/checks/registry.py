@@ -12,6 +12,7 @@ from kvproof.checks.families import (
     flags,
     init,
     metrics,
+    network,
     protocol,
     replicas,
     resume,
@@ -48,7 +49,20 @@ INVARIANTS = {
     "H3": "Reports are global",
 }
 
-_FAMILIES = (aggregation, equivalence, replicas, counts, init, protocol, flags, defaults, resume, data, metrics)
+_FAMILIES = (
+    aggregation,
+    equivalence,
+    network,
+    replicas,
+    counts,
+    init,
+    protocol,
+    flags,
+    defaults,
+    resume,
+    data,
+    metrics,
+)
 CHECKS = {each.id: each for family in _FAMILIES for each in vars(family).values() if isinstance(each, Check)}
 _NOTEBOOK_CONTRACT = """\
 Each notebook of the config is run from top to bottom by nbval, once for each device count N, and the output of every

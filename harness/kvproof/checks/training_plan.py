@@ -18,6 +18,7 @@ OPTIMIZERS = {
     "nag": Optimizer("nag", {"learning_rate": 0.125, "momentum": 0.5, "wd": 0.25}),
     "adam": Optimizer("adam", _BETAS | {"epsilon": 1e-8}),
     "adam-decay": Optimizer("adam", _BETAS | {"epsilon": 1e-8, "wd": 0.25}),
+    "adamw": Optimizer("adamw", _BETAS | {"epsilon": 1e-8, "wd": 0.25}),
     "adamax": Optimizer("adamax", _BETAS),
     "ftml": Optimizer("ftml", _BETAS | {"epsilon": 1e-8}),
     "rmsprop": Optimizer("rmsprop", {"learning_rate": 0.25, "gamma1": 0.75, "epsilon": 1e-8}),
@@ -89,7 +90,8 @@ class TrainingPlan:
         return slow, ops.Parameter("fast", ArraySpec((5,)), targets=(1024, 1040))
 
     def batch(self, size: int = 2, **changes: Unpack[_BatchChanges]) -> ops.Batch:
-        return ops.Batch(tuple(itertools.islice(self._samples, size)), **changes)
+        """Return a batch that gives each of the pieces into which the target cuts it `size` samples."""
+        return ops.Batch(tuple(itertools.islice(self._samples, size * self.context.offer.batch_multiple)), **changes)
 
     def one_pass(self, size: int = 2, **changes: Unpack[_BatchChanges]) -> ops.Pass:
         return tuple(self.batch(size, **changes) for _ in range(self.context.replicas))

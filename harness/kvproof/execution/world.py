@@ -137,9 +137,9 @@ class World:
         self, process: TargetProcess, kvstore: str, offer: Capabilities, *, devices: int, workers: int, gpus: int
     ) -> None:
         self._process, self._gpus = process, gpus
-        self._ranks, own = offer.layout(devices, workers)
+        self._ranks, own = offer.processes(devices, workers)
         self._channels: dict[int, Channel] = {}
-        self._number = process.start_world(control.WorldSpec(kvstore, self._ranks, own, workers, gpus))
+        self._number = process.start_world(control.WorldSpec(kvstore, self._ranks, own, workers, gpus, offer.axes))
         try:
             if mishaps := self._exchange([], process.target.start_deadline_s).history.mishaps:
                 raise CannotTell(

@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from kvproof.guest.contract import Driver, KVStore, Stock, Store, Trainer, Unobservable, World
+from kvproof.guest.layout import Layout
+from kvproof.guest.protocol.observations import Part
 
 if TYPE_CHECKING:
     from kvproof.guest.workload import Batch, Dataset, Setup, Window
@@ -24,6 +26,8 @@ __all__ = [
     "Dataset",
     "Driver",
     "KVStore",
+    "Layout",
+    "Part",
     "Setup",
     "Stock",
     "Store",

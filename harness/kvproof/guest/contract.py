@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from kvproof.guest.layout import REST, Layout, formed
+
 if TYPE_CHECKING:
     from typing import Literal
 
+    from kvproof.guest.protocol.observations import Held
     from kvproof.guest.protocol.scenarios import StockScenario
     from kvproof.guest.protocol.store_scenario import Key
     from kvproof.guest.recipes import Array
@@ -37,10 +40,19 @@ class World:
     gpus: int  # cards that this process can see; 0 means that devices are simulated on the CPU
     folder: str  # empty at first, and shared by the world's processes on one machine
     ports: Sequence[int]  # ranks + 4 free loopback ports, which no other world is given
+    axes: Mapping[str, int] = field(default_factory=lambda: {"data": REST})  # as its `KVStore` declares them
+
+    @property
+    def layout(self) -> Layout:
+        """The grid of the job's devices, in which device `d` of this process has the number `rank * devices + d`."""
+        layout = formed(self.axes, self.ranks * self.devices)
+        assert layout is not None  # or the world would not have been started
+        return layout
 
     @property
     def replicas(self) -> int:
-        return self.ranks * self.devices
+        """The number of different batches in a micro-batch."""
+        return self.layout.replicas
 
 
 class Store:
@@ -112,8 +124,11 @@ class Trainer:
             self.step(window)
             done()
 
-    def weights(self) -> list[dict[str, Array]]:
-        """Return every parameter by name, whole: frozen ones, buffers, and each name of a tied one."""
+    def weights(self) -> Sequence[Mapping[str, Held]]:
+        """Return what each device holds, by name: frozen parameters, buffers, and each name of a tied one too.
+
+        That is a whole array, a `Part`, or a list of parts. Together the job's devices must hold everything.
+        """
         raise NotImplementedError
 
     def gpus_used(self) -> list[int | None]:
@@ -165,6 +180,9 @@ class KVStore:
     settings: Mapping[str, str] = field(default_factory=dict)  # for `Driver.setting`: name -> "", or why it is unseen
     architectures: Mapping[str, Literal["classifier", "causal"]] = field(default_factory=dict)  # further stock models
     optimizer_defaults: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # as documented
+    axes: Mapping[str, int] = field(default_factory=lambda: {"data": REST})  # `Layout`'s; -1 takes the other devices
+    batch_multiple: int = 1  # it cuts each batch into so many equal pieces, as a pipeline does
+    loads: Sequence[str] = ()  # the driver's other kvstores whose checkpoints it can load
 
 
 class Driver:

@@ -70,6 +70,7 @@ DECLARED = {
     "strict_entry": "refusing a second call of an entry point",
     "nag": "Nesterov's momentum",
     "adam": "Adam",
+    "adamw": "AdamW, whose `wd` shrinks the weight by `learning_rate * wd`",
     "adamax": "Adamax",
     "ftml": "FTML",
     "rmsprop": "RMSProp",
@@ -93,6 +94,12 @@ DECLARED = {
     "same_optimizer": "giving a used optimizer object to a new trainer",
     "shifted": "running on other device ids",
     "resize": "loading a checkpoint on another number of devices",
+    "network": "a network of an embedding, gains, MLPs and a head, with the linear loss",
+    "rms_norm": "a network's norm layer",
+    "experts": "a network's routed experts",
+    "counter": "a network's layer that counts its samples in a buffer",
+    "losses": "a network's other losses, by the framework's own functions",
+    "evaluation_pass": "an evaluation between a backward pass and the update",
 }
 
 # Present where the `KVStore` has them.

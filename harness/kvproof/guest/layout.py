@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kvproof.guest.protocol import Message
 
 AXES = ("pipeline", "data", "shard", "expert", "tensor")
 READING = ("data", "shard", "expert")  # along the other axes, devices work on the same batch
+REST = -1  # in place of an axis's length: all the devices that the other axes leave
 
 
 @dataclass(frozen=True)
@@ -64,3 +65,17 @@ class Layout(Message):
 
     def __str__(self) -> str:
         return " x ".join(f"{self.length(axis)} {axis}" for axis in self.order if self.length(axis) > 1) or "1 device"
+
+
+def formed(axes: Mapping[str, int], devices: int) -> Layout | None:
+    """Return the layout that these axes give so many devices, if they form one.
+
+    An axis that takes the `REST` needs two devices, unless it alone deals batches out, as one device can.
+    """
+    fixed = {axis: length for axis, length in axes.items() if length != REST}
+    rest, left_over = divmod(devices, Layout(**fixed, order=AXES).devices)
+    if len(fixed) == len(axes):
+        return Layout(**fixed, order=AXES) if (rest, left_over) == (1, 0) else None
+    if left_over or (rest == 1 and set(axes) not in ({"data"}, {"shard"})):
+        return None
+    return Layout(**{axis: fixed.get(axis, rest) for axis in axes}, order=AXES)

@@ -9,9 +9,11 @@ from zlib import crc32
 
 import numpy as np
 
+from kvproof.guest.protocol.training_scenario import IGNORED
+
 if TYPE_CHECKING:
     from kvproof.guest.protocol.operations import ArraySpec
-    from kvproof.guest.protocol.training_scenario import Parameter
+    from kvproof.guest.protocol.training_scenario import Parameter, TrainingScenario
 
     Array = np.ndarray[Any, Any]
 
@@ -85,3 +87,31 @@ def rows(seed: int, parameter: Parameter, samples: Sequence[int]) -> Array:
     """Return the row of a sparse parameter that each sample uses. No sample uses the last of several rows."""
     usable = max(1, parameter.start.shape[0] - 1)
     return np.array([mix("row", seed, parameter.name, sample) % usable for sample in samples], dtype=np.int64)
+
+
+def texts(scenario: TrainingScenario, samples: Sequence[int]) -> dict[str, Array]:
+    """Return a network's tokens, routes and labels [samples, length], and its targets [samples, length, vocabulary]."""
+    network = scenario.network
+    assert network is not None
+    vocabulary = next(each for each in scenario.parameters if each.name == network.layers[0].weights[0]).start.shape[0]
+
+    def drawn(name: str, low: int, high: int, *shape: int) -> Array:
+        seeds = [mix(scenario.seed, name, sample) for sample in samples]
+        return _whole_numbers(seeds, network.length * _size(shape), low, high).reshape(
+            len(seeds), network.length, *shape
+        )
+
+    labels = drawn("labels", 0, vocabulary - 1)
+    if network.ignores:  # a prompt, whose length differs from text to text
+        labels[np.arange(network.length) < drawn("prompts", 0, network.length - 1)[:, :1]] = IGNORED
+    return {
+        "tokens": drawn("tokens", 0, vocabulary - 1).astype(np.int64),
+        "routes": drawn("routes", 0, network.routes - 1).astype(np.int64),
+        "labels": labels.astype(np.int64),
+        "targets": drawn("targets", -1, 2, vocabulary),
+    }
+
+
+def terms(scenario: TrainingScenario, samples: Sequence[int]) -> int:
+    """Return the number of terms that these samples add to the mean loss."""
+    return len(samples) if scenario.network is None else int((texts(scenario, samples)["labels"] != IGNORED).sum())

@@ -16,6 +16,7 @@ from types import ModuleType
 from kvproof.guest import cuda, features
 from kvproof.guest.contract import ContractError, Driver, KVStore, Stock, Store, Trainer, Unobservable
 from kvproof.guest.drivers import BUILT_IN
+from kvproof.guest.layout import AXES, REST
 from kvproof.guest.protocol.description import DeclaredKVStore, Described
 
 _REQUIRED = {
@@ -103,7 +104,27 @@ def _check_names(names: Iterable[str], valid: Iterable[str], what: str) -> None:
         raise ContractError(f"`{what}` has the unknown feature {name!r}. The nearest is {nearest[0]!r}.")
 
 
-def _declare(driver: Driver, kvstore: KVStore) -> DeclaredKVStore:
+def _check_layout(kvstore: KVStore, siblings: Iterable[str]) -> None:
+    axes = kvstore.axes
+    if not (
+        isinstance(axes, Mapping)
+        and axes
+        and all(axis in AXES and type(n) is int and (n >= 1 or n == REST) for axis, n in axes.items())
+        and list(axes.values()).count(REST) <= 1
+    ):
+        raise ContractError(
+            f"`axes` is {axes!r}, and lengths of {', '.join(AXES)} are expected, at most one of them -1"
+        )
+    if type(kvstore.batch_multiple) is not int or kvstore.batch_multiple < 1:
+        raise ContractError(f"`batch_multiple` is {kvstore.batch_multiple!r}, and a positive integer is expected")
+    for name in set(kvstore.loads) - set(siblings):
+        raise ContractError(f"`loads` names {name!r}, which is none of the driver's kvstores")
+    if (kvstore.asynchronous or kvstore.store or kvstore.stock) and set(axes) - {"data", "shard"}:
+        raise ContractError("only a synchronous `trainer` can have a tensor, pipeline or expert axis")
+
+
+def _declare(driver: Driver, kvstore: KVStore, siblings: Iterable[str]) -> DeclaredKVStore:
+    _check_layout(kvstore, siblings)
     offered = set(features.ASSUMED) | set(kvstore.features) | _methods(type(driver), features.DRIVER_METHODS)
     parts = [part for part in features.PARTS if getattr(kvstore, part) is not None]
     if not parts and not kvstore.unavailable:
@@ -131,6 +152,9 @@ def _declare(driver: Driver, kvstore: KVStore) -> DeclaredKVStore:
         settings=dict(kvstore.settings),
         architectures=dict(kvstore.architectures),
         optimizer_defaults={name: dict(values) for name, values in kvstore.optimizer_defaults.items()},
+        axes=dict(kvstore.axes),
+        batch_multiple=kvstore.batch_multiple,
+        loads=list(kvstore.loads),
     )
 
 
@@ -157,7 +181,7 @@ def describe(driver: Driver) -> Described:
         isinstance(declared, (tuple, list)) and all(isinstance(e, type) and issubclass(e, Exception) for e in declared)
     ):
         raise ContractError(f"`refusal_types` is {declared!r}, and a tuple of exception classes is expected")
-    declarations = {name: _declare(driver, kvstore) for name, kvstore in kvstores.items()}
+    declarations = {name: _declare(driver, kvstore, kvstores) for name, kvstore in kvstores.items()}
     try:
         gpus, exclusive, why_no_gpus = driver.gpus(), cuda.is_exclusive(), ""
     except Unobservable as reason:

@@ -1,13 +1,14 @@
 """What a `Trainer` is handed: the model's setup, and its data.
 
 The loss of one sample is the sum, over the parameters that it uses, of `0.5 * ((weight - target) ** 2).sum()`.
-For a sparse parameter, `weight` is the one row that the sample uses.
+For a sparse parameter, `weight` is the one row that the sample uses. Where `Setup.network` is set, that says what
+the model and its loss are.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -45,6 +46,7 @@ class Setup:
     leaves_unused: bool  # some batch leaves a parameter out
     shifted: bool  # use other device ids than usual
     previous: object  # None, or the driver's own closed `Trainer`, whose optimizer object is to be used again
+    network: ops.Network | None = None  # the layers that the parameters belong to
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Batch:
     samples: list[int]
     targets: dict[str, Array]  # float32, a sample to a row, for each parameter that this batch uses
     rows: dict[str, Array]  # for each sparse parameter among them, the row that each sample uses
+    texts: dict[str, Array] = field(default_factory=dict)  # for a network instead: tokens, routes, labels and targets
 
     def _distances(self, name: str, weight: Array) -> Array:
         used = weight[self.rows[name]] if name in self.rows else weight
@@ -80,6 +83,11 @@ class Window:
 
     passes: list[list[Batch]]  # the micro-batches; each has a batch for each of this process's devices
     samples: int  # in all micro-batches, on all replicas
+    terms: int = 0  # of the mean loss over those: the samples, or a network's positions that count
+    evaluates: bool = False  # after each backward pass, run the batch again as an evaluation does
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "terms", self.terms or self.samples)
 
 
 @dataclass(frozen=True)
@@ -100,6 +108,8 @@ class Dataset:
 
 def make_batch(scenario: ops.TrainingScenario, batch: ops.Batch) -> Batch:
     samples, scale = batch.samples, np.float32(batch.scale)
+    if scenario.network is not None:
+        return Batch(list(samples), {}, {}, recipes.texts(scenario, samples))
     used = [each for each in scenario.parameters if each.role != "buffer" and each.name not in batch.unused]
     targets = {each.name: recipes.targets(scenario.seed, each, samples) * scale for each in used}
     if batch.poisoned:

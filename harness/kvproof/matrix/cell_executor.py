@@ -98,7 +98,8 @@ class CellExecutor:
         from kvproof.checks.needs import reason_to_skip
         from kvproof.matrix.runner import plays_of
 
-        own, offer = cell.world.devices * cell.world.workers, description.kvstores[cell.world.kvstore]
+        offer = description.kvstores[cell.world.kvstore]
+        own = offer.layout(cell.world.devices, cell.world.workers).devices
         if description.gpus > own:
             with contextlib.suppress(Unobservable):
                 plays = plays_of(cell, description, self._plan.config.seed)

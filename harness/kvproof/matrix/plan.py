@@ -88,8 +88,9 @@ def _worlds_of(prepared: Prepared, axes: Axes) -> Worlds:
         if not wanted or values.fold(kvstore) in wanted
         for devices in axes.devices
         for workers in _worker_counts(offer, axes)
+        if not offer.why_not_formed(devices, workers)
     ]
-    keys.sort(key=lambda key: (-offers[key.kvstore].layout(key.devices, key.workers)[0], -key.devices))
+    keys.sort(key=lambda key: (-offers[key.kvstore].processes(key.devices, key.workers)[0], -key.devices))
     return {key: cells_of(key, offers[key.kvstore]) for key in keys}
 
 
@@ -168,6 +169,16 @@ def _unavailable(config: Config, request: Request, prepared: dict[str, Prepared]
     }
 
 
+def _unformed(config: Config, request: Request, prepared: dict[str, Prepared]) -> Iterator[str]:
+    """Note each kvstore that was asked for by name, and whose layout none of the device counts can form."""
+    for spec in config.targets:
+        name, axes = spec.target.name, _axes_of(spec, config, request)
+        for kvstore, offer in prepared[name].description.kvstores.items() if name in prepared else ():
+            reasons = [offer.why_not_formed(d, w) for d in axes.devices for w in _worker_counts(offer, axes)]
+            if all(reasons) and values.fold(kvstore) in map(values.fold, axes.kvstores):
+                yield f"{name}/{kvstore} has no world: {reasons[-1]}."
+
+
 def _idle_entries(config: Config, cell_ids: list[str]) -> list[str]:
     return [
         f"Known failure {number} covers no cell of this matrix: {', '.join(entry.cells)}"
@@ -231,11 +242,14 @@ def lay_out(config: Config, request: Request, prepared: dict[str, Prepared], bro
         by_target[name] = _narrow(own, axes.checks)
     _vet(config, request, prepared, spanned)
     cell_ids = [cell.id for worlds in by_target.values() for cells in worlds for cell in cells]
+    unformed = list(_unformed(config, request, prepared))
     if not cell_ids:
-        raise UsageError(f"{request.selection or config.path or 'the matrix'}: no cell matches. See `kvproof list`.")
+        advice = " ".join(unformed) or "See `kvproof list`."
+        raise UsageError(f"{request.selection or config.path or 'the matrix'}: no cell matches. {advice}")
 
     left_out = _unavailable(config, request, prepared)
     notes = [f"{target}/{kvstore} was left out: {reason}" for (target, kvstore), reason in left_out.items()]
+    notes += unformed
     notes += [] if broken else _unreached(config, request, by_target)
 
     def share(shard: tuple[int, int]) -> list[list[Cell]]:

@@ -94,14 +94,15 @@ class Runner:
         return replace(result, duration_s=round(time.monotonic() - started, 3))
 
     def reason_to_skip(self, kvstore: str, plays: Sequence[Play]) -> str:
-        offer = self._description.kvstores[kvstore]
-        if offer.unavailable:
-            return offer.unavailable
         for play in plays:
-            if offer.own_gpus and 0 < self._description.gpus < play.devices * play.workers:
-                return f"{kvstore} needs a GPU for each of {play.devices * play.workers} devices"
-            ranks, own = offer.layout(play.devices, play.workers)
-            if self._description.exclusive_gpus and ranks > 1 and 0 < self._description.gpus < ranks * own:
+            offer = self._description.kvstores[play.kvstore or kvstore]
+            if reason := offer.unavailable or offer.why_not_formed(play.devices, play.workers):
+                return reason
+            devices = offer.layout(play.devices, play.workers).devices
+            if offer.own_gpus and 0 < self._description.gpus < devices:
+                return f"{play.kvstore or kvstore} needs a GPU for each of {devices} devices"
+            ranks, own = offer.processes(play.devices, play.workers)
+            if self._description.exclusive_gpus and ranks > 1 and 0 < self._description.gpus < devices:
                 return f"the cards are in exclusive mode, so {ranks} processes cannot share them"
             if reason := reason_to_skip(play.scenario, offer, own):
                 return reason
@@ -133,7 +134,10 @@ class Runner:
         found, histories = self._play_with_control(blank.kvstore, plays)
         held = next((each.cards for each in histories if each.cards), {})  # later plays may be of other sizes
         cards = tuple(held[device] for device in sorted(held))
-        blank = replace(blank, cards=cards, device_mode=mode_of(cards, plays[0].devices * plays[0].workers))
+        layout = self._description.kvstores[plays[0].kvstore or blank.kvstore].layout(
+            plays[0].devices, plays[0].workers
+        )
+        blank = replace(blank, cards=cards, device_mode=mode_of(cards, layout.devices))
         if isinstance(found, Finding):
             return replace(with_finding(blank, found), plays=(found.cause or "",), output=histories[-1].output)
         demands = [Pass({}, tuple(kind for kind in EFFECTS if kind in found.compared))] if strict else []

@@ -49,7 +49,9 @@ class WorldPool:
         histories: list[History] = []
         try:
             for play in plays:
-                histories.append(self._play((kvstore, play.devices, play.workers), play.scenario, folder))
+                histories.append(
+                    self._play((play.kvstore or kvstore, play.devices, play.workers), play.scenario, folder)
+                )
                 if histories[-1].mishaps:
                     self.close()
                     break

@@ -1,11 +1,13 @@
 """What a driver declares, as the harness holds it. `guest/contract.py` says what each field means."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from msgspec import Struct, convert
 
+from kvproof.guest.layout import Layout, formed
 from kvproof.guest.protocol.description import Described, InterpreterFacts, KVStoreFacts
+from kvproof.model.errors import CannotTell
 
 
 class Conventions(Struct, frozen=True, forbid_unknown_fields=True):
@@ -33,8 +35,30 @@ class Capabilities(KVStoreFacts):
 
     features: frozenset[str] = frozenset()
     conventions: Conventions = field(default_factory=Conventions)
+    sources: dict[str, "Capabilities"] = field(default_factory=dict)  # of the kvstores that `loads` names
 
-    def layout(self, devices: int, workers: int) -> tuple[int, int]:
+    def of(self, kvstore: str) -> "Capabilities":
+        """Return the offer of one of its sources, or its own for no name."""
+        return self.sources[kvstore] if kvstore else self
+
+    @property
+    def splits_layers(self) -> bool:
+        """Whether its devices compute different parts of the model."""
+        return bool(self.axes.keys() - {"data", "shard"})
+
+    def why_not_formed(self, devices: int, workers: int) -> str:
+        """Say why such a world has no layout; nothing if it has."""
+        if formed(self.axes, devices * workers):
+            return ""
+        axes = " x ".join(f"{'N' if length < 0 else length} {axis}" for axis, length in self.axes.items())
+        return f"{devices * workers} device(s) cannot form the layout {axes}"
+
+    def layout(self, devices: int, workers: int) -> Layout:
+        if layout := formed(self.axes, devices * workers):
+            return layout
+        raise CannotTell(self.why_not_formed(devices, workers))
+
+    def processes(self, devices: int, workers: int) -> tuple[int, int]:
         """Return the number of ranks (processes) in such a world, and the devices of each."""
         return (workers * devices, 1) if self.process_per_device else (workers, devices)
 
@@ -54,4 +78,7 @@ class Description(InterpreterFacts):
 
 def read_description(message: Described) -> Description:
     """Raises `msgspec.ValidationError` where the driver declared a value that the contract does not allow."""
-    return convert(message, Description, from_attributes=True)
+    read = convert(message, Description, from_attributes=True)
+    offers = read.kvstores
+    linked = {name: replace(each, sources={n: offers[n] for n in each.loads}) for name, each in offers.items()}
+    return replace(read, kvstores=linked)

@@ -23,6 +23,7 @@ class Play(Data):
     devices: Annotated[int, Within(1, MAX_DEVICES)]
     workers: Annotated[int, Within(1, MAX_WORKERS)]
     scenario: Scenario
+    kvstore: str = ""  # in place of the cell's: one whose checkpoints that can load
 
 
 @dataclass(kw_only=True)

@@ -18,6 +18,7 @@ Floats = NDArray[np.float64]
 
 PRECISION = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 52}  # a bit short for float64, since we round too
 _UNDERFLOW = {8: 2.0**-126, 11: 2.0**-24, 24: 2.0**-126, 52: 2.0**-1022}  # the loss where subnormals round or flush
+_ELEMENTARY = 8  # roundings of exp or log: libraries promise up to 4 units in the last place
 
 
 def _unit(values: Floats) -> float:
@@ -128,6 +129,23 @@ class Ball:
         carried = np.maximum(mid - np.sqrt(np.maximum(self.mid - self.radius, 0)), np.sqrt(mid**2 + self.radius) - mid)
         return self._result(mid, carried, mid, None, 2)
 
+    def exp(self) -> "Ball":
+        mid = np.exp(self.mid)
+        return self._result(mid, mid * np.expm1(self.radius), mid, None, _ELEMENTARY)
+
+    def log(self) -> "Ball":
+        mid = np.log(self.mid)
+        with np.errstate(divide="ignore"):
+            carried = mid - np.log(np.maximum(self.mid - self.radius, 0))
+        return self._result(mid, carried, np.abs(mid) + 1, None, _ELEMENTARY)
+
+    def step(self) -> "Ball":
+        """Return 1 where the value is positive and 0 elsewhere; either, where rounding may decide."""
+        doubtful = (np.abs(self.mid) <= self.radius) & (self.unit is None)
+        if not doubtful.any():
+            return Ball.of(self.mid > 0, self.bits, unit=1.0)
+        return Ball(np.where(doubtful, 0.5, self.mid > 0), np.where(doubtful, 0.5, 0.0), self.bits)
+
     def __pow__(self, exponent: int) -> "Ball":
         power = self._lift(1.0)
         for _ in range(exponent):
@@ -187,6 +205,17 @@ class Ball:
 @functools.lru_cache(maxsize=1024)
 def constant(value: float, bits: int) -> Ball:
     return Ball.of(value, bits)
+
+
+def contract(formula: str, left: Ball, right: Ball) -> Ball:
+    """Return `numpy.einsum` of two balls, whose products a system may add up in any order and in several stages."""
+    lengths = dict(zip(formula.replace(",", ""), (*left.mid.shape, *right.mid.shape), strict=False))
+    terms = math.prod(length for axis, length in lengths.items() if axis not in formula.partition("->")[2])
+    sizes = np.abs(left.mid), np.abs(right.mid)
+    radii = [np.broadcast_to(each.radius, each.mid.shape) for each in (left, right)]
+    carried = np.einsum(formula, sizes[0], radii[1]) + np.einsum(formula, radii[0], sizes[1] + radii[1])
+    unit = None if left.unit is None or right.unit is None else min(left.unit * right.unit, 2.0**60)
+    return left._result(np.einsum(formula, left.mid, right.mid), carried, np.einsum(formula, *sizes), unit, terms + 4)
 
 
 def joined(stacks: Sequence[Ball]) -> Ball:

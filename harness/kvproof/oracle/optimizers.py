@@ -100,6 +100,7 @@ _RULES: dict[str, Callable[[_Step], _Outcome]] = {
     "sgd": lambda step: _momentum(step, nesterov=False),
     "nag": lambda step: _momentum(step, nesterov=True),
     "adam": _adam,
+    "adamw": _adam,
     "adamax": _adamax,
     "ftml": _ftml,
     "rmsprop": _rmsprop,
@@ -134,12 +135,15 @@ class Rule:
         bits = slot.weight.bits
         if limit := self._option("clip_gradient"):
             gradient = gradient.minimum(limit).maximum(-limit)
-        if decay := self._option("wd") * wd_mult:
-            gradient = gradient + slot.weight * decay
         held = constant(rate, bits)
         if self._schedule is not None and self._schedule.form == "linear":
             held = held.inexact(4)  # some systems multiply their way down the line
-        slot = Slot(slot.weight, slot.moments, slot.count + stride)
+        weight, decay = slot.weight, self._option("wd") * wd_mult
+        if decay and self._name == "adamw":
+            weight = (weight * (1 - held * decay)).inexact(2)
+        elif decay:
+            gradient = gradient + weight * decay
+        slot = Slot(weight, slot.moments, slot.count + stride)
         step = _Step(slot, gradient, held, lambda name: constant(self._option(name), bits), self._conventions)
         return Slot(*_RULES[self._name](step), slot.count)
 

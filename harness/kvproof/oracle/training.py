@@ -1,17 +1,20 @@
 """Interprets a training scenario as one device would run it, on all the samples at once."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvproof.guest import recipes
+from kvproof.guest.layout import Layout
 from kvproof.guest.protocol import training_scenario as ops
 from kvproof.guest.protocol.operations import ArraySpec
 from kvproof.model.errors import CannotTell
 from kvproof.model.offer import Capabilities
+from kvproof.oracle import network
 from kvproof.oracle.error_bounds import PRECISION, Ball, Floats, is_power_of_two, joined, total
 from kvproof.oracle.optimizers import Rule, Slot, compress, only_rows
 
@@ -31,6 +34,7 @@ class Mutation:
     schedule_stride: int = 1
     schedule_shift: int = 0
     forgets: str = ""  # "state", "count" or "schedule": what a checkpoint or an assignment loses
+    normed: Mapping[str, Floats] | None = None  # how often each element counts in the norm that is clipped
 
 
 @dataclass(frozen=True)
@@ -77,19 +81,22 @@ def _half_square(stack: Ball, weighted: Ball) -> Ball:
 
 
 class Model:
-    """The one-device run. `checkpoints` is shared by the plays of a cell."""
+    """The one-device run. `checkpoints` is shared by the plays of a cell.
+
+    It asks the layout only for numbers of batches and of devices, which bear on what may round.
+    """
 
     def __init__(
         self,
         scenario: ops.TrainingScenario,
         offer: Capabilities,
-        ranks: int,
-        devices: int,
+        layout: Layout,
+        rank_devices: int,
         checkpoints: Checkpoints,
         mutation: Mutation,
     ) -> None:
         self._scenario, self._offer, self._mutation, self._checkpoints = scenario, offer, mutation, checkpoints
-        self._ranks, self._devices, self._replicas = ranks, devices, ranks * devices
+        self._layout, self._devices, self._ranks = layout, rank_devices, layout.devices // rank_devices
         self._bits = PRECISION[scenario.dtype]
         self._master_bits = 24 if scenario.multi_precision else self._bits
         self._owners = {each.name: each for each in scenario.parameters if not each.tied_to}
@@ -147,7 +154,7 @@ class Model:
         for number, (replica, _) in enumerate(shares if mutation.shares or mutation.passes else ()):
             weights[number] *= mutation.shares[replica] if mutation.shares else 1
             weights[number] *= mutation.passes[number * passes // len(shares)] if len(mutation.passes) == passes else 1
-        divisors = [self._replicas, passes, full_passes, *filter(None, sizes)]
+        divisors = [self._layout.devices, passes, full_passes, *filter(None, sizes)]
         exact = conventions.averaging == "once" or all(map(is_power_of_two, divisors))
         return samples, [weight * mutation.factor for weight in weights], exact
 
@@ -161,11 +168,37 @@ class Model:
             sent.append(value.take(np.newaxis))
         return joined(sent)
 
+    def _of_network(
+        self, weights: dict[str, Ball], shares: Sequence[_Share], scales: Sequence[float], *, exact: bool
+    ) -> tuple[dict[str, Ball], Ball]:
+        scenario = self._scenario
+        assert scenario.network is not None
+        texts = recipes.texts(scenario, [sample for _, batch in shares for sample in batch.samples])
+        counted = [scale for scale, (_, batch) in zip(scales, shares, strict=True) for _ in batch.samples]
+        exact = exact and is_power_of_two(self._layout.devices)
+        uses, loss = network.gradients(
+            scenario.network, weights, texts, counted, devices=self._layout.devices, exact=exact
+        )
+        return {
+            name: total([uses[each.name] for each in scenario.parameters if name in (each.name, each.tied_to)])
+            for name, owner in self._owners.items()
+            if owner.role == "dense"
+        }, loss
+
+    def _count_samples(self, shares: Sequence[_Share]) -> None:
+        layers = self._scenario.network.layers if self._scenario.network else ()
+        for (name,) in (layer.weights for layer in layers if layer.form == "counter"):
+            seen = sum(len(batch.samples) for replica, batch in shares if replica == 0)
+            self._state.slots[name] = Slot(self._state.slots[name].weight + seen)
+
     def _gradients(
         self, weights: dict[str, Ball], shares: Sequence[_Share], passes: int, full_passes: int
     ) -> tuple[dict[str, Ball], dict[str, list[int]], Ball | None]:
         """Return the mean gradients, the rows that each sparse one touches, and the mean loss."""
         samples, scales, exact = self._divisors(shares, passes, full_passes)
+        if self._scenario.network:
+            found, loss = self._of_network(weights, shares, scales, exact=exact)
+            return found, {}, loss
         uses: dict[str, list[Ball]] = {}
         replicas: dict[str, list[int]] = {}
         rows: dict[str, list[int]] = {}
@@ -195,8 +228,11 @@ class Model:
         limit = self._scenario.clip_norm
         if limit is None or not gradients:
             return gradients, None
+        squares = {name: each * each for name, each in gradients.items()}
+        if (normed := self._mutation.normed) is not None:
+            squares = {name: each * Ball.of(normed.get(name, 0.0), each.bits) for name, each in squares.items()}
         # A norm may be taken for each tensor and shard first, and then over those.
-        norm = total([(each * each).sum() for each in gradients.values()]).sqrt().inexact(6 + self._replicas)
+        norm = total([each.sum() for each in squares.values()]).sqrt().inexact(6 + self._layout.devices)
         guard = Ball(np.asarray(_CLIP_GUARD / 2), _CLIP_GUARD / 2, norm.bits)
         ratio = Ball.of(limit, norm.bits) / (norm + guard)
         if ratio.mid - ratio.radius >= 1:
@@ -207,7 +243,7 @@ class Model:
         state, mutation, conventions = self._state, self._mutation, self._offer.conventions
         before = {name: weight.mid for name, weight in self._weights().items()}
         rate = state.rule.rate(max(0, state.position + mutation.schedule_shift))
-        advance = mutation.schedule_stride * (self._replicas if conventions.schedule_unit == "replica" else 1)
+        advance = mutation.schedule_stride * (self._layout.replicas if conventions.schedule_unit == "replica" else 1)
         state.steps += 1
         if any(batch.poisoned for _, batch in shares):
             if not self._scenario.skip_nonfinite:
@@ -222,6 +258,7 @@ class Model:
             stride = mutation.count_stride + (mutation.count_shift if slot.count == 0 else 0)
             after = state.rule.apply(slot, wide, rate * owner.lr_mult, wd_mult=owner.wd_mult, stride=stride)
             state.slots[name] = only_rows(slot, after, rows[name]) if name in rows else after
+        self._count_samples(shares)
         state.count += mutation.count_stride
         state.position += advance
         return Update(state.steps, self._weights(), before, state.count, gradients, rate, norm, loss)
@@ -237,6 +274,16 @@ class Model:
             updates.append(self._update(self._views[rank], own, len(window), full_passes))
             self._views[rank] = updates[-1].weights
         return updates
+
+    def go_on_from(self, weights: Mapping[str, NDArray[np.floating]]) -> None:
+        """Take the next step from the weights that the target has, once they have been judged.
+
+        A bound that is carried through a network's layers grows many times over with each step.
+        """
+        for name, slot in self._state.slots.items():
+            held = weights.get(name)
+            if held is not None and held.shape == slot.weight.mid.shape and np.isfinite(held).all():
+                self._state.slots[name] = replace(slot, weight=Ball.of(held, self._bits))
 
     def standing(self) -> list[Update]:
         """Return what is expected on each rank when nothing has moved."""

@@ -70,8 +70,9 @@ def _contexts(single: SingleTarget) -> dict[str, list[CheckContext]]:
     for kvstore in named or [name for name, offer in offers.items() if not offer.unavailable]:
         workers = (axes.workers or _SIZES["workers"]) if offers[kvstore].distributed else (1,)
         sizes = itertools.product(axes.devices or _SIZES["devices"], workers)
-        contexts = [CheckContext(offers[kvstore], *size, single.config.seed) for size in sizes]
-        found[kvstore] = sorted(contexts, key=lambda context: context.replicas)
+        formed = [size for size in sizes if not offers[kvstore].why_not_formed(*size)]
+        if contexts := [CheckContext(offers[kvstore], *size, single.config.seed) for size in formed]:
+            found[kvstore] = sorted(contexts, key=lambda context: context.layout.devices)
     return found
 
 

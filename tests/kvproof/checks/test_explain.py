@@ -8,6 +8,7 @@ from kvproof.checks.judges import judge
 from kvproof.checks.judges.compare import factor, mismatch, read_pattern, world_sizes
 from kvproof.checks.judges.timeline import moments
 from kvproof.checks.training_plan import TrainingPlan, with_any_schedule
+from kvproof.guest import Layout
 from kvproof.guest.protocol import training_scenario as ops
 from kvproof.guest.protocol.operations import ArraySpec, Optimizer
 from kvproof.model.history import History, Place
@@ -57,7 +58,7 @@ def with_tail(tail):
     ],
 )
 def test_a_wrong_sum_is_put_into_words_or_left_alone(seen, words):
-    assert read_pattern(seen, DUE, world_sizes(ranks=3, devices=2, workers=3)) == words
+    assert read_pattern(seen, DUE, world_sizes(Layout(6), workers=3)) == words
 
 
 def test_values_that_differ_in_the_last_bits_are_shown_with_all_their_digits():
@@ -67,7 +68,8 @@ def test_values_that_differ_in_the_last_bits_are_shown_with_all_their_digits():
 
 def test_a_factor_that_several_counts_share_names_them_all():
     assert (
-        factor(2 * SUM, SUM, world_sizes(2, 2, 2)) == "2 x expected, which equals the device count or the worker count"
+        factor(2 * SUM, SUM, world_sizes(Layout(4), 2))
+        == "2 x expected, which equals the device count or the worker count"
     )
 
 

@@ -34,7 +34,7 @@ def test_a_generated_scenario_can_be_played_and_saved(name, kind, data):
     offer = OFFERS[name]
     play = data.draw(plays(kind, [CheckContext(offer, devices, 1 + offer.distributed) for devices in (1, 3)]))
     assert why_illegal([play], offer) == ""
-    assert reason_to_skip(play.scenario, offer, offer.layout(play.devices, play.workers)[1]) == ""
+    assert reason_to_skip(play.scenario, offer, offer.processes(play.devices, play.workers)[1]) == ""
     assert parse_scenarios(scenarios_to_json(play), Play) == play
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from kvproof.guest import recipes
+from kvproof.guest.layout import Layout
 from kvproof.guest.protocol import store_scenario as store
 from kvproof.guest.protocol import training_scenario as training
 from kvproof.guest.protocol.operations import ArraySpec, Meet, Optimizer, Schedule
@@ -25,7 +26,14 @@ def target(sample):
 
 def weights_after(windows, optimizer, **conventions):
     scenario = training.TrainingScenario((WEIGHT,), optimizer, (training.Train(windows),))
-    model = Model(scenario, Capabilities(conventions=Conventions(**conventions)), 1, len(windows[0][0]), {}, Mutation())
+    model = Model(
+        scenario,
+        Capabilities(conventions=Conventions(**conventions)),
+        Layout(n := len(windows[0][0])),
+        n,
+        {},
+        Mutation(),
+    )
     return [model.step(window, len(windows[0]))[0].weights["w"] for window in windows]
 
 

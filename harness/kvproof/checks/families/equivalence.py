@@ -1,9 +1,11 @@
 """Training on N devices against the oracle's run on one."""
 
 import math
+from collections.abc import Sequence
 
 from kvproof.checks.check import CheckContext, check, require, where
 from kvproof.checks.evidence import GRADIENTS
+from kvproof.checks.network_plan import splits_a_network
 from kvproof.checks.stock_plan import stock_scenario, stock_variants
 from kvproof.checks.store_plan import StorePlan, some_keys
 from kvproof.checks.training_plan import OPTIMIZERS, TrainingPlan, on_worker, sites
@@ -40,7 +42,12 @@ def step(context: CheckContext, optimizer: str, site: str) -> Scenario:
     return plan.scenario(optimizer, site=site, parameters=plan.varied_parameters(), also=["gradients"])
 
 
-@check("equivalence.optimizers", "B1", ("nag", "adam-decay", "adamax", "ftml", "rmsprop", "adagrad"))
+def _further_optimizers(context: CheckContext) -> tuple[str, ...]:
+    always = ("nag", "adam-decay", "adamax", "ftml", "rmsprop", "adagrad")
+    return (*always, "adamw") if context.offers("adamw") else always
+
+
+@check("equivalence.optimizers", "B1", _further_optimizers)
 def optimizers(context: CheckContext, optimizer: str) -> Scenario:
     """Each further optimizer follows its published rule.
 
@@ -58,7 +65,11 @@ def large(context: CheckContext) -> Scenario:
     return plan.scenario("sgd", plan.train(2, size=1), parameters=parameters)
 
 
-@check("equivalence.tunings", "B1 B3 B4", lambda context: context.offer.tunings, ("", "accumulated", "clipped"))
+def _tunings(context: CheckContext) -> Sequence[str]:
+    return () if splits_a_network(context) else context.offer.tunings
+
+
+@check("equivalence.tunings", "B1 B3 B4", _tunings, ("", "accumulated", "clipped"))
 def tunings(context: CheckContext, tuning: str, variant: str) -> Scenario:
     """Options for speed or memory change no result.
 
@@ -133,15 +144,16 @@ def clipping(context: CheckContext, variant: str, site: str) -> Scenario:
 
 def _idlers(context: CheckContext) -> tuple[str, ...]:
     always = ("everywhere", "one-pass")
-    return (*always, "one-replica") if context.replicas > 1 else always
+    return (*always, "one-replica", "each-its-own") if context.replicas > 1 else always
 
 
 @check("equivalence.unused", "B5", _idlers)
 def unused(context: CheckContext, variant: str) -> Scenario:
     """A parameter that a step leaves out is treated as on one device.
 
-    It is left out of the second step: on all replicas, in one of two micro-batches, or on one replica. Momentum and
-    weight decay are on, so a zero gradient differs from none.
+    It is left out of the second step: on all replicas, in one of two micro-batches, or on one replica. In
+    `each-its-own` the replicas leave out different parameters of one size, so that mismatched collectives still fit.
+    Momentum and weight decay are on, so a zero gradient differs from none.
     """
     require(not context.offer.asynchronous, "an asynchronous worker need not fetch a parameter that it did not use")
     plan, idle = TrainingPlan(context), ("second",)
@@ -149,6 +161,7 @@ def unused(context: CheckContext, variant: str) -> Scenario:
         "everywhere": (plan.one_pass(unused=idle),),
         "one-pass": (plan.one_pass(unused=("first",)), plan.one_pass(unused=idle)),
         "one-replica": (plan.odd_pass(-1, unused=idle),),
+        "each-its-own": (tuple(plan.batch(unused=idle if n % 2 else ("first",)) for n in range(context.replicas)),),
     }[variant]
     train = ops.Train((plan.window(len(odd)), odd, plan.window(len(odd))))
     return plan.scenario("momentum", train, site=on_worker(context))

@@ -2,7 +2,7 @@
 
 import math
 
-from kvproof.checks.check import CheckContext, check
+from kvproof.checks.check import CheckContext, check, where
 from kvproof.checks.training_plan import TrainingPlan, on_worker, sites, with_any_schedule
 from kvproof.guest.protocol import training_scenario as ops
 from kvproof.guest.protocol.scenarios import Scenario
@@ -44,13 +44,18 @@ def other_devices(context: CheckContext, site: str) -> Scenario:
     return plan.scenario("adam", plan.train(2), ops.Save("a"), ops.Restart("a", shifted=True), plan.train(2), site=site)
 
 
-@check("resume.resized", "G1", sites)
-def resized(context: CheckContext, site: str) -> list[Play]:
+def _other_size(context: CheckContext) -> CheckContext | None:
+    return context.resized(count for count in range(2, max(5, context.devices)) if count != context.devices)
+
+
+@check("resume.resized", "G1", where(_other_size), sites)
+def resized(context: CheckContext, _: str, site: str) -> list[Play]:
     """A checkpoint resumes on another number of devices, and back again.
 
-    The other number is 2, or 3 for a cell that has 2. The global batch stays the same.
+    The other number is the smallest from 2 up that forms the layout. The global batch stays the same.
     """
-    other = context.resized(3 if context.devices == 2 else 2)
+    other = _other_size(context)
+    assert other is not None
     samples = math.lcm(context.replicas, other.replicas)
     legs: list[tuple[CheckContext, list[ops.TrainingOperation], list[ops.TrainingOperation]]] = [
         (context, [], [ops.Save("a")]),
@@ -58,11 +63,11 @@ def resized(context: CheckContext, site: str) -> list[Play]:
         (context, [ops.Restart("b")], []),
     ]
     plays = []
-    for number, (where, before, after) in enumerate(legs):
-        plan = TrainingPlan(where)
-        train = plan.train(2, size=samples // where.replicas, scale=1.0 + number)
+    for number, (leg, before, after) in enumerate(legs):
+        plan = TrainingPlan(leg)
+        train = plan.train(2, size=samples // leg.replicas, scale=1.0 + number)
         scenario = plan.scenario("adam", *before, train, *after, site=site, parameters=plan.varied_parameters()[1:])
-        plays.append(where.play(scenario))
+        plays.append(leg.play(scenario))
     return plays
 
 

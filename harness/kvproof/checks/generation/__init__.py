@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from hypothesis import strategies as st
 
 from kvproof.checks.check import CheckContext
+from kvproof.checks.generation.network import network_scenario
 from kvproof.checks.generation.store import store_scenario
 from kvproof.checks.generation.training import epoch_scenario, training_scenario
 from kvproof.guest.protocol.scenarios import Scenario
@@ -20,6 +21,7 @@ __all__ = ["kinds_of", "plays"]
 # The id under which a scenario is reported -> the feature that it needs, and its strategy
 _KINDS: dict[str, tuple[str, Callable[[CheckContext], st.SearchStrategy[Scenario]]]] = {
     "explore.training": ("trainer", training_scenario),
+    "explore.network": ("network", network_scenario),
     "explore.store": ("store", store_scenario),
     "explore.epochs": ("fit", epoch_scenario),
 }
@@ -29,7 +31,7 @@ def kinds_of(offer: Capabilities) -> list[str]:
     return [
         kind
         for kind, (feature, _) in _KINDS.items()
-        if feature in offer.features and not (offer.asynchronous and feature == "fit")
+        if feature in offer.features and not (offer.asynchronous and feature in ("fit", "network"))
     ]
 
 

@@ -28,6 +28,12 @@ def uses(draw: st.DrawFn, context: CheckContext, feature: str) -> bool:
     return draw(SOMETIMES) and context.offers(feature)
 
 
+def tuning(draw: st.DrawFn, context: CheckContext) -> str:
+    """Draw none half of the time."""
+    tunings, tuned, which = context.offer.tunings, draw(st.booleans()), draw(st.integers(0, 63))
+    return tunings[which % len(tunings)] if tuned and tunings else ""
+
+
 def shape(draw: st.DrawFn) -> Shape:
     return draw(_NEAR_A_BOUNDARY if draw(st.integers(0, 7)) == 7 else _SMALL)
 

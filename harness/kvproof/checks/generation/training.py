@@ -123,6 +123,7 @@ def training_scenario(draw: st.DrawFn, context: CheckContext) -> Scenario:
         oddities=[*_offered(context, oddities), "poisoned"] if skips else _offered(context, oddities),
         events=_offered(context, events | ({} if optimizer.schedule else {"rate": "set_learning_rate"})),
     )
+    tuning = choices.tuning(draw, context)
     elements = sum(math.prod(each.start.shape) for each in parameters)
     return plan.scenario(
         optimizer,
@@ -134,7 +135,7 @@ def training_scenario(draw: st.DrawFn, context: CheckContext) -> Scenario:
         multi_precision=has_master,
         clip_norm=float(round(4 * math.sqrt(elements))) if clips else None,
         skip_nonfinite=skips,
-        tuning=choices.rarely(draw, "", context.offer.tunings if may_scale else ()),
+        tuning=tuning if may_scale else "",
         distinct_starts=choices.uses(draw, context, "common_start"),
     )
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvproof.checks.evidence import SETTINGS, combined
+from kvproof.checks.evidence import REFUSALS, SETTINGS, combined
 from kvproof.checks.judges import lifecycle, stock, store, training
 from kvproof.checks.judges.observations import CutShort, evidence
-from kvproof.guest.protocol.observations import NO_REFUSAL, SETTING
+from kvproof.guest.protocol.observations import NO_REFUSAL, REFUSAL, SETTING
 from kvproof.guest.protocol.operations import Operation
 from kvproof.guest.protocol.scenarios import LifecycleScenario, Scenario, SettingScenario, StockScenario
 from kvproof.guest.protocol.store_scenario import Call, StoreScenario
@@ -27,7 +27,7 @@ from kvproof.model.scenario import Play
 def _judge_setting(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
     assert isinstance(play.scenario, SettingScenario)
     values = 0
-    for rank in range(offer.layout(play.devices, play.workers)[0]):
+    for rank in range(offer.processes(play.devices, play.workers)[0]):
         setting = evidence(history, Place(0, 0, rank, SETTING))
         single, here = setting.single, setting.here
         if single is None and here is None:
@@ -70,6 +70,16 @@ def _mishap(play: Play, history: History) -> Finding:
     return Finding("fail", mishap.cause, f"in {activity}: {what}", f"rank {mishap.rank}, {activity}")
 
 
+def _allowed_refusal(play: Play, history: History) -> str | None:
+    """Return the error with which a `refusable` scenario was turned down, before it had taken a step."""
+    first = history.mishaps[0]
+    if not getattr(play.scenario, "refusable", False) or first.cause != "raised" or first.operation not in (-1, 0):
+        return None
+    assert first.rank is not None and first.operation is not None
+    stepped = any(place.quantity == "weights" for place in history.observations)
+    return None if stepped else history.get(Place(first.operation, 0, first.rank, REFUSAL))
+
+
 def _compare(plays: Sequence[Play], histories: Sequence[History], offer: Capabilities) -> Finding | Pass:
     kind = type(plays[0].scenario)
     if any(type(play.scenario) is not kind for play in plays):
@@ -93,4 +103,9 @@ def judge(plays: Sequence[Play], histories: Sequence[History], offer: Capabiliti
         found = _compare(plays, histories, offer)
         if isinstance(found, Finding) or not histories[-1].mishaps:
             return found
-    return _mishap(plays[len(histories) - 1], histories[-1])
+    last = len(histories) - 1
+    if last and (refusal := _allowed_refusal(plays[last], histories[last])):
+        control = _compare(plays[:last], histories[:last], offer)
+        assert isinstance(control, Pass)
+        return Pass(combined([control, Pass({REFUSALS: 1})]).compared, summary=f"it was refused: {refusal}")
+    return _mishap(plays[last], histories[last])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from kvproof.guest.layout import Layout
 from kvproof.model.errors import Inconclusive
 from kvproof.oracle.error_bounds import Ball, Floats
 from kvproof.oracle.expected import Expected
@@ -72,11 +73,13 @@ def by_size(sizes: Mapping[str, int]) -> dict[int, str]:
     return {size: " or ".join(name for name in sizes if sizes[name] == size) for size in sizes.values() if size > 1}
 
 
-def world_sizes(ranks: int, devices: int, workers: int) -> dict[str, int]:
+def world_sizes(layout: Layout, workers: int) -> dict[str, int]:
     """Name the numbers by which a result tends to be wrong."""
-    replicas = ranks * devices
-    sizes = {"the device count": replicas // workers, "the worker count": workers}
-    return sizes if replicas in sizes.values() else sizes | {"the replica count": replicas}
+    sizes = {"the device count": layout.devices // workers, "the worker count": workers}
+    if layout.replicas not in sizes.values():
+        sizes["the replica count"] = layout.replicas
+    axes = {f"the length of the {axis} axis": layout.length(axis) for axis in layout.order}
+    return sizes | {name: length for name, length in axes.items() if 1 < length < layout.devices}
 
 
 def factor(actual: ArrayLike, expected: ArrayLike, sizes: Mapping[str, int], *, slack: Floats | float = 0.0) -> str:

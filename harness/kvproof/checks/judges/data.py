@@ -15,9 +15,11 @@ Epoch = list[list[list[int]]]  # by replica, then batch
 
 
 def served(history: History, operation: int, fit: Fit, ranks: int, replicas: int, leg: str = "served") -> list[Epoch]:
-    batches = [
-        each for rank in range(ranks) for each in evidence(history, Place(operation, 0, rank, observations.served(leg)))
-    ]
+    """Where several ranks read one replica's batches, the first of them speaks for all."""
+    batches: list[observations.ServedBatch] = []
+    for rank in range(ranks):
+        own, told = evidence(history, Place(operation, 0, rank, observations.served(leg))), {b.replica for b in batches}
+        batches += [batch for batch in own if batch.replica not in told]
     count = max([fit.epochs, *(batch.epoch + 1 for batch in batches)])
     epochs: list[Epoch] = [[[] for _ in range(replicas)] for _ in range(count)]
     for batch in batches:

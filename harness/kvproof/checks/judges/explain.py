@@ -13,7 +13,6 @@ from kvproof.checks.judges.guesses import Guess, Scene, guesses, without
 from kvproof.checks.judges.observations import CutShort
 from kvproof.checks.judges.timeline import Moment, Point, moments, series_through
 from kvproof.guest import recipes
-from kvproof.guest.protocol import observations
 from kvproof.guest.protocol import training_scenario as ops
 from kvproof.model.errors import CannotTell
 from kvproof.model.history import History
@@ -55,13 +54,12 @@ class WrongArray:
     name: str
 
     def _actual_and_expected(self, moment: Moment) -> tuple[Array | None, Ball | None]:
-        rank, device = divmod(self.replica, moment.devices)
-        actual = moment.actual(observations.arrays(self.quantity), rank)[device].get(self.name)
-        return actual, getattr(moment.updates[rank], self.quantity).get(self.name)
+        actual = moment.arrays(self.quantity)[self.replica].get(self.name)
+        return actual, getattr(moment.updates[self.replica // moment.devices], self.quantity).get(self.name)
 
     def _alone(self, scenario: ops.TrainingScenario) -> ops.TrainingScenario:
-        """Leave out the parameters that have no bearing on this one. Only a clipped norm couples them all."""
-        if scenario.clip_norm:
+        """Leave out the parameters that have no bearing on this one. A clipped norm or a network couples them."""
+        if scenario.clip_norm or scenario.network:
             return scenario
         owners = {each.name: each.tied_to or each.name for each in scenario.parameters}
         kept = tuple(each for each in scenario.parameters if owners[each.name] == owners.get(self.name))
@@ -96,12 +94,16 @@ class WrongArray:
         operation = moment.scenario.operations[moment.operation]
         windows = getattr(operation, "windows", ())
         passes = len(windows[moment.step]) if windows else getattr(operation, "accumulation", 1)
-        sizes = world_sizes(moment.ranks, moment.devices, self.plays[moment.play].workers)
+        sizes = world_sizes(moment.layout, self.plays[moment.play].workers)
         step = moment.updates[self.replica // moment.devices].number
         sizes["the micro-batch count"] = passes
+        sizes["the number of pieces to a batch"] = self.offer.of(self.plays[moment.play].kvstore).batch_multiple
         samples = [sum(len(batch.samples) for batches in window for batch in batches) for window in windows]
         growth = samples[moment.step] / (samples[moment.step - 1] or 1) if samples and moment.step else 1.0
-        return Scene(moment.scenario, step, passes, growth, self.replica, moment.ranks, moment.devices, sizes)
+        held = moment.holdings("weights")
+        shares = held.shares() if moment.scenario.clip_norm else {}
+        replica = moment.layout.replica(held.device_with(self.replica, self.name))
+        return Scene(moment.scenario, step, passes, growth, replica, moment.layout, moment.devices, sizes, shares)
 
     def _best_guess(self, scene: Scene) -> str:
         best, reach = "", 0
@@ -120,6 +122,8 @@ class WrongArray:
             return f"this {parameter.role} parameter was not restored from the checkpoint"
         if len(offsets) == 1 and scenario.distinct_starts:
             return f"this {parameter.role} parameter was not given the first replica's start value"
+        if scenario.network and parameter.role == "buffer":
+            return "this buffer did not count each training sample once"
         return f"this {parameter.role} parameter moved"
 
     def _circumstance(self, parameter: ops.Parameter) -> str:
@@ -129,6 +133,8 @@ class WrongArray:
         if type(event) in _EVENTS:
             words = "a checkpoint was loaded" if getattr(event, "checkpoint", "") else _EVENTS[type(event)]
             return f"it is the first step after {words}"
+        if moment.scenario.evaluates:
+            return "an evaluation ran between a backward pass and the update"
         if parameter.tied_to or any(each.tied_to == parameter.name for each in parameters):
             return "it is a tied parameter"
         return ""
@@ -169,6 +175,7 @@ class WrongArray:
             step = moment.updates[self.replica // moment.devices].number
             return step, float(actual.flat[element]), float(expected.mid.flat[element])
 
-        label = f"{self.quantity} of {self.name!r}, element {element}, replica {self.replica}"
+        holder = self.moment.holdings(self.quantity).holder(self.replica, self.name, element)
+        label = f"{self.quantity} of {self.name!r}, element {element}, {holder}"
         walk = moments(self.plays, self.histories, self.offer, Mutation())
         return series_through(self.moment, walk, self.quantity, label, point)

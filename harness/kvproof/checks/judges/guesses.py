@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvproof.checks.judges.compare import by_size
+from kvproof.guest.layout import Layout
 from kvproof.guest.protocol import training_scenario as ops
 from kvproof.guest.protocol.operations import Delay
+from kvproof.oracle.error_bounds import Floats
 from kvproof.oracle.training import Mutation
 
 Edit = Callable[[ops.TrainingScenario], ops.TrainingScenario]
@@ -37,9 +39,10 @@ class Scene:
     passes: int  # in that step's window
     growth: float  # that window's samples over those of the one before
     replica: int
-    ranks: int
+    layout: Layout
     devices: int  # of each rank
     sizes: Mapping[str, int]  # numbers by which a result tends to be wrong
+    shares: Mapping[str, Mapping[str, Floats]]  # the elements that each device holds, where they are not all
 
 
 def without(is_dropped: Callable[[ops.TrainingOperation], bool]) -> Edit:
@@ -60,6 +63,8 @@ def _ignored(scenario: ops.TrainingScenario) -> Iterator[Guess]:
     yield Guess("the gradient was not clipped", edit=_with(clip_norm=None))
     yield Guess("the gradient was not compressed", edit=_with(compression=None))
     yield Guess("no float32 copy of the weight was kept", edit=_with(multi_precision=False))
+    untied = tuple(replace(each, tied_to="") for each in scenario.parameters)
+    yield Guess("the tied weights were trained apart", edit=_with(parameters=untied))
     plain = tuple(replace(each, lr_mult=1, wd_mult=1) for each in scenario.parameters)
     yield Guess("lr_mult and wd_mult were ignored", edit=_with(parameters=plain))
     for option, words in _OPTIONS.items():
@@ -98,13 +103,14 @@ def _scales(scene: Scene) -> Iterator[Guess]:
 
 
 def _contributions(scene: Scene) -> Iterator[Guess]:
-    replicas, since = scene.ranks * scene.devices, scene.step
+    replicas, since = scene.layout.replicas, scene.step
     if replicas > 1:
         for weight in (1, replicas):
             shares = tuple(weight if each == scene.replica else 0 for each in range(replicas))
             yield Guess("the gradient was not reduced: this replica used only its own", Mutation(shares, since=since))
-    groups = {f"rank {rank}": range(rank * scene.devices, (rank + 1) * scene.devices) for rank in range(scene.ranks)}
-    groups |= {f"replica {each}": range(each, each + 1) for each in range(replicas) if scene.devices > 1}
+    ranks = range(replicas // scene.devices if replicas == scene.layout.devices else 0)
+    groups = {f"rank {rank}": range(rank * scene.devices, (rank + 1) * scene.devices) for rank in ranks}
+    groups |= {f"replica {each}": range(each, each + 1) for each in range(replicas) if len(ranks) < replicas}
     for weight, text in ((0, "is missing"), (2, "was counted twice")):
         for name, group in groups.items():
             if len(group) < replicas:
@@ -129,6 +135,8 @@ def guesses(scene: Scene) -> Iterator[Guess]:
             yield Guess("after the load, the learning rate is that of update 1 again", Mutation(forgets="schedule"))
     for name, value, text in _CONVENTIONS:
         yield Guess(text, conventions={name: value})
+    for holder, held in scene.shares.items():
+        yield Guess(f"the clipped norm counted only what {holder} holds", Mutation(normed=held))
     yield from _counting(scene)
     yield from _scales(scene)
     yield from _contributions(scene)

@@ -70,7 +70,7 @@ def judge(plays: Sequence[Play], histories: Sequence[History], offer: Capabiliti
         for play, history in zip(plays, histories, strict=False)
         if isinstance(play.scenario, LifecycleScenario)
     ]
-    ranks, _ = offer.layout(plays[0].devices, plays[0].workers)
+    ranks, _ = offer.processes(plays[0].devices, plays[0].workers)
     # A first call that raised on some rank has built only a part, which is no measure for the other orders.
     refusals = [Place(0, 0, rank, observations.REFUSAL) for rank in range(ranks)]
     whole = [(calls, history) for calls, history in played if not any(map(history.get, refusals))]

@@ -51,9 +51,8 @@ def _judge(update: Update, before: Sequence[_Weights], after: Sequence[_Weights]
 
 def in_step(moment: Moment) -> Finding | int:
     """Judge one update of a fit against the weights that were observed before it."""
-    weights = observations.arrays("weights")
-    update, after = moment.updates[0], moment.by_replica(weights)
-    before = replace(moment, step=moment.step - 1).by_replica(weights) if moment.step else [update.before] * len(after)
+    update, after = moment.updates[0], moment.arrays("weights")
+    before = replace(moment, step=moment.step - 1).arrays("weights") if moment.step else [update.before] * len(after)
     return _judge(update, before, after, f"step {update.number}")
 
 
@@ -63,6 +62,6 @@ def in_fit(moment: Moment, leg: str) -> Finding | int:
     assert update is not None
     if not any(start.actual(observations.served(leg), rank) for rank in range(moment.ranks)):
         return 0
-    after, offset = start.by_replica(observations.weights_after(leg)), FOREIGN_OFFSET if leg == "resumed" else 0
+    after, offset = start.arrays(observations.weights_after(leg)), FOREIGN_OFFSET if leg == "resumed" else 0
     before = {name: weight + offset for name, weight in update.before.items()}
     return _judge(update, [before] * len(after), after, "the end of the run")

@@ -43,9 +43,9 @@ def _flat(outcome: StockUpdate, quantity: str, plain: StockUpdate) -> NDArray[np
 def judge(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
     scenario = play.scenario
     assert isinstance(scenario, StockScenario)
-    ranks, devices = offer.layout(play.devices, play.workers)
-    sizes = world_sizes(ranks, devices, play.workers) | {"the micro-batch count": len(scenario.rows)}
-    sizes["the replica count times the micro-batch count"] = ranks * devices * len(scenario.rows)
+    ranks, layout = offer.processes(play.devices, play.workers)[0], offer.layout(play.devices, play.workers)
+    sizes = world_sizes(layout, play.workers) | {"the micro-batch count": len(scenario.rows)}
+    sizes["the replica count times the micro-batch count"] = layout.replicas * len(scenario.rows)
     plain, rough = (evidence(history, Place(0, 0, 0, stock_update(dtype))) for dtype in ("float64", "float32"))
     other = history.get(Place(0, 0, 0, stock_update("other rows")))
     names = list(plain.gradients)

@@ -146,7 +146,7 @@ def judge(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
     scenario = play.scenario
     assert isinstance(scenario, StoreScenario)
     expected = interpret(scenario, offer)
-    sizes = world_sizes(*offer.layout(play.devices, play.workers), play.workers)
+    sizes = world_sizes(offer.layout(play.devices, play.workers), play.workers)
     for index in range(max(map(len, scenario.ranks))):
         for rank, operations in enumerate(scenario.ranks):
             operation = operations[index] if index < len(operations) else None

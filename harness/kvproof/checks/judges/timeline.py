@@ -2,12 +2,16 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import TypeVar
 
 from kvproof.checks.judges import data
+from kvproof.checks.judges.compare import Array
+from kvproof.checks.judges.holdings import Holdings
 from kvproof.checks.judges.observations import CutShort, evidence
+from kvproof.guest.layout import Layout
+from kvproof.guest.protocol import observations
 from kvproof.guest.protocol import training_scenario as ops
 from kvproof.guest.protocol.observations import Quantity
 from kvproof.model.errors import CannotTell
@@ -30,12 +34,17 @@ class Moment:
     step: int
     scenario: ops.TrainingScenario
     history: History
-    ranks: int
+    layout: Layout
     devices: int  # of each rank
     updates: Sequence[Update] = ()  # for each rank
     quantities: Sequence[str] = ()
     metric: Ball | None = None
     first_update: Update | None = None  # of a fit, as if it began with sample 0
+    _holdings: dict[str, Holdings] = field(default_factory=dict, init=False)
+
+    @property
+    def ranks(self) -> int:
+        return self.layout.devices // self.devices
 
     @property
     def key(self) -> tuple[int, int, int]:
@@ -44,8 +53,17 @@ class Moment:
     def actual(self, quantity: Quantity[T], rank: int) -> T:
         return evidence(self.history, Place(self.operation, self.step, rank, quantity))
 
-    def by_replica(self, quantity: Quantity[list[T]]) -> list[T]:
+    def by_device(self, quantity: Quantity[list[T]]) -> list[T]:
         return [arrays for rank in range(self.ranks) for arrays in self.actual(quantity, rank)]
+
+    def holdings(self, quantity: str) -> Holdings:
+        if quantity not in self._holdings:
+            self._holdings[quantity] = Holdings(self.by_device(observations.arrays(quantity)), self.layout)
+        return self._holdings[quantity]
+
+    def arrays(self, quantity: str) -> list[dict[str, Array]]:
+        """Return the whole arrays as each device has them."""
+        return self.holdings(quantity).views
 
 
 def _steps(model: Model, operation: ops.TrainingOperation, windows: Sequence[ops.Window]) -> Iterator[list[Update]]:
@@ -72,26 +90,31 @@ def moments(
     for number, (play, history) in enumerate(zip(plays, histories, strict=False)):
         scenario = play.scenario
         assert isinstance(scenario, ops.TrainingScenario)
-        ranks, devices = offer.layout(play.devices, play.workers)
-        model = Model(scenario, offer, ranks, devices, checkpoints, mutation)
+        own = offer.of(play.kvstore)
+        (ranks, devices), layout = own.processes(play.devices, play.workers), own.layout(play.devices, play.workers)
+        model = Model(scenario, own, layout, devices, checkpoints, mutation)
         if scenario.refused:
             continue
         for index, operation in enumerate(scenario.operations):
             metric, windows = None, []
             if isinstance(operation, ops.Evaluate):
-                padding = -operation.samples % (ranks * devices) if offer.conventions.metrics == "padded" else 0
+                padding = -operation.samples % layout.replicas if offer.conventions.metrics == "padded" else 0
                 metric = model.mean_loss([each % operation.samples for each in range(operation.samples + padding)])
             first = None
             if isinstance(operation, ops.Fit | ops.Refit):
-                first = copy.deepcopy(model).step(((ops.Batch((0,)),) * (ranks * devices),), 1)[0]
-            yield Moment(number, index, -1, scenario, history, ranks, devices, metric=metric, first_update=first)
+                first = copy.deepcopy(model).step(((ops.Batch((0,)),) * layout.replicas,), 1)[0]
+            yield Moment(number, index, -1, scenario, history, layout, devices, metric=metric, first_update=first)
             if isinstance(operation, ops.Fit):
-                epochs = data.served(history, index, operation, ranks, ranks * devices)
+                epochs = data.served(history, index, operation, ranks, layout.replicas)
                 windows = [window for epoch in epochs for window in data.windows(epoch, operation.accumulation)]
             quantities = scenario.observe if isinstance(operation, ops.Train | ops.Fit) else ("weights",)
             for step, updates in enumerate(_steps(model, operation, windows)):
                 if not isinstance(operation, ops.Fit) or operation.judged == "updates":
-                    yield Moment(number, index, step, scenario, history, ranks, devices, updates, quantities)
+                    yield (
+                        moment := Moment(number, index, step, scenario, history, layout, devices, updates, quantities)
+                    )
+                    if scenario.network and "weights" in quantities:
+                        model.go_on_from(moment.arrays("weights")[0])
 
 
 Point = tuple[int, float | None, float]  # a step's number, then the actual and the expected value

@@ -40,13 +40,16 @@ _KINDS = {
 
 def _drift(moment: Moment, quantity: str) -> Finding | None:
     first: dict[str, tuple[int, Array]] = {}
-    for replica, arrays in enumerate(moment.by_replica(observations.arrays(quantity))):
+    holdings = moment.holdings(quantity)
+    for device, arrays in enumerate(holdings.views):
         for name, array in arrays.items():
-            other, model = first.setdefault(name, (replica, array))
+            other, model = first.setdefault(name, (device, array))
             if array.shape != model.shape or array.tobytes() != model.tobytes():
                 element = int(np.argmax(array != model)) if array.shape == model.shape else 0
-                where = f"step {moment.updates[0].number}, {quantity} {name!r}, replica {replica}"
-                message = f"{where} is not bit for bit what replica {other} holds"
+                where = (
+                    f"step {moment.updates[0].number}, {quantity} {name!r}, {holdings.holder(device, name, element)}"
+                )
+                message = f"{where} is not bit for bit what {holdings.holder(other, name, element)} holds"
                 close = array.shape == model.shape and lost_precision(array, model)
                 pattern = "they differ in the last bits, as sums taken in different orders do" if close else ""
                 return Finding(
@@ -57,19 +60,45 @@ def _drift(moment: Moment, quantity: str) -> Finding | None:
 
 def _shared_states(moment: Moment) -> int:
     """Count the arrays of optimizer state that another replica holds too, and that hold a number other than zero."""
-    replicas = moment.by_replica(observations.arrays("state"))
-    holders = Counter(name for own in replicas for name, array in own.items() if np.nan_to_num(array).any())
-    return sum(count for count in holders.values() if count > 1)
+    holdings = moment.holdings("state")
+    live = {name for own in holdings.views for name, array in own.items() if np.nan_to_num(array).any()}
+    return sum(count for count in map(holdings.copies, live) if count > 1)
+
+
+def _gap(moment: Moment, quantity: str) -> Finding | None:
+    """Demand that the parts make up each array. Whole replicas may leave gradients out: their weights tell."""
+    holdings, update = moment.holdings(quantity), moment.updates[0]
+    if not holdings.is_split and not moment.scenario.network:
+        return None
+    for name, expected in getattr(update, quantity).items():
+        absent = not holdings.copies(name)
+        if quantity == "gradients" and not (any(holdings.views) and expected.mid.any()):
+            continue  # none can be observed, or a zero one need not exist
+        if quantity == "gradients" and (lacking := moment.holdings("weights").holder_without(name, holdings)):
+            where = f"step {update.number}, gradients of {name!r}, {lacking}"
+            return Finding("fail", "no-gradient", f"{where}: there is none", where, "none", show(expected.mid))
+        if not absent and (gap := holdings.gap(name)):
+            where = f"step {update.number}, {quantity} of {name!r}"
+            return Finding("fail", "not-covered", f"{where}: {gap}", where, gap, "each element on some device")
+    return None
 
 
 class _Judge:
     def __init__(self, plays: Sequence[Play], histories: Sequence[History], offer: Capabilities) -> None:
         self._plays, self._histories, self._offer = plays, histories, offer
-        self._bounds: list[tuple[float, float, str]] = []
+        self._bounds: dict[object, tuple[float, float, str]] = {}
         self.compared: Counter[str] = Counter()
 
+    def _note_bound(self, moment: Moment, bound: float, size: float, what: str, *, about: str = "") -> None:
+        """A network's bound is wide where a ReLU's input is nearly 0, so an operation's best step counts."""
+        key = (*(moment.key[:2] if moment.scenario.network else moment.key), about or what)
+        noted = (bound, size / moment.layout.devices, what)
+        kept = self._bounds.setdefault(key, noted)
+        if bound * kept[1] < kept[0] * noted[1]:
+            self._bounds[key] = noted
+
     def _sizes(self, moment: Moment) -> dict[str, int]:
-        return world_sizes(moment.ranks, moment.devices, self._plays[moment.play].workers)
+        return world_sizes(moment.layout, self._plays[moment.play].workers)
 
     def _placement(self, moment: Moment) -> _Findings:
         flag = moment.scenario.update_on_kvstore
@@ -91,7 +120,7 @@ class _Judge:
     def _counts(self, moment: Moment) -> _Findings:
         counts = [
             (n, name, replica)
-            for replica, own in enumerate(moment.by_replica(observations.COUNTS))
+            for replica, own in enumerate(moment.by_device(observations.COUNTS))
             for name, n in own.items()
         ]
         update = moment.updates[-1]
@@ -118,8 +147,9 @@ class _Judge:
         yield Finding("fail", "update-count", message, where, str(count), str(update.count), pattern, series)
 
     def _arrays(self, moment: Moment, quantity: str) -> _Findings:
+        yield _gap(moment, quantity)
         drift = None if self._offer.asynchronous else _drift(moment, quantity)
-        replicas = moment.by_replica(observations.arrays(quantity))
+        replicas = moment.arrays(quantity)
         alike = not (drift or self._offer.asynchronous) and all(each.keys() == replicas[0].keys() for each in replicas)
         for replica, arrays in enumerate(replicas[:1] if alike else replicas):  # if alike, then bit for bit
             update = moment.updates[replica // moment.devices]
@@ -128,7 +158,7 @@ class _Judge:
                     if quantity == "weights":
                         raise CannotTell(f"the driver breaks the contract: weights() lacks {name!r}")
                     continue
-                holders = len(replicas) if alike else 1
+                holders = moment.holdings(quantity).copies(name) if alike else 1
                 self.compared[_KINDS[quantity]] += holders
                 if quantity == "weights" and movement.must_move(update, name):
                     self.compared[kinds.WEIGHT_CHANGES] += holders
@@ -136,7 +166,8 @@ class _Judge:
                     culprit = WrongArray(self._plays, self._histories, self._offer, moment, quantity, replica, name)
                     cause = "wrong-update" if quantity == "weights" else "wrong-gradient"
                     cause = "replicas-differ" if drift else cause if np.isfinite(arrays[name]).all() else "non-finite"
-                    where = f"step {update.number}, {quantity} of {name!r}, replica {replica}"
+                    holder = moment.holdings(quantity).holder(replica, name, wrong.element)
+                    where = f"step {update.number}, {quantity} of {name!r}, {holder}"
                     message = f"{where}: {wrong.extent}" + (", and the replicas disagree" if drift else "")
                     series = culprit.series(wrong.element)
                     yield Finding(
@@ -145,11 +176,13 @@ class _Judge:
         yield drift
 
     def _reported(self, moment: Moment, quantity: str, what: str, expected: Ball, where: str) -> _Findings:
-        self._bounds.append((float(expected.radius), abs(float(expected.mid)) / moment.ranks / moment.devices, what))
+        self._note_bound(moment, float(expected.radius), abs(float(expected.mid)), what)
         for rank in range(moment.ranks):
             actual = evidence(
                 moment.history, Place(moment.operation, max(0, moment.step), rank, observations.reported(quantity))
             )
+            if actual is None:
+                continue
             self.compared[_KINDS[quantity]] += 1
             if wrong := mismatch(actual, expected):
                 message = f"{where}: the {what} that rank {rank} reports differs from one device's"
@@ -172,7 +205,7 @@ class _Judge:
             yield must_be_refused(history, operation, rank, why)
 
     def _served(self, moment: Moment, fit: ops.Fit, leg: str) -> list[data.Epoch]:
-        epochs = data.served(moment.history, moment.operation, fit, moment.ranks, moment.ranks * moment.devices, leg)
+        epochs = data.served(moment.history, moment.operation, fit, moment.ranks, moment.layout.replicas, leg)
         self.compared[kinds.SAMPLES] += sum(len(batch) for epoch in epochs for own in epoch for batch in own)
         return epochs
 
@@ -201,7 +234,7 @@ class _Judge:
                 yield from self._reported(moment, quantity, what, expected, f"step {update.number}")
         bound = max(float(np.max(weight.radius)) for weight in update.weights.values())
         moved = max(float(np.abs(weight.mid - update.before[name]).max()) for name, weight in update.weights.items())
-        self._bounds.append((bound, moved / moment.ranks / moment.devices, f"step {update.number}"))
+        self._note_bound(moment, bound, moved, f"step {update.number}", about="weights")
 
     def _update_count(self, moment: Moment, expected: int) -> _Findings:
         if not moment.history.mishaps:
@@ -223,7 +256,7 @@ class _Judge:
             case ops.Fit():
                 epochs = self._served(moment, operation, "served")
                 if operation.judged == "updates":
-                    expected = data.expected_updates(operation, moment.ranks * moment.devices, self._offer)
+                    expected = data.expected_updates(operation, moment.layout.replicas, self._offer)
                     yield from self._update_count(moment, expected)
                 yield data.judge_coverage(epochs, operation, self._offer)
                 if operation.judged == "order":
@@ -244,11 +277,11 @@ class _Judge:
         for play, history in zip(self._plays, self._histories, strict=False):
             assert isinstance(play.scenario, ops.TrainingScenario)
             if why := play.scenario.refused:
-                yield from self._refused(history, -1, range(self._offer.layout(play.devices, play.workers)[0]), why)
+                yield from self._refused(history, -1, range(self._offer.processes(play.devices, play.workers)[0]), why)
         for moment in moments(self._plays, self._histories, self._offer, Mutation()):
             yield from self._step(moment) if moment.updates else self._operation(moment)
         if not self._histories[-1].mishaps:
-            for bound in self._bounds:
+            for bound in self._bounds.values():
                 require_power(*bound)
 
 

@@ -64,18 +64,22 @@ class Session:
         """Do something that the target may refuse, and observe the refusal's text, or None. Other errors pass on."""
         try:
             action()
-        except (ContractError, Unobservable):
-            raise
         except Exception as error:
-            doubt = why_not_a_refusal(
-                error, self.driver.refusal_types, unknown_keys=unknown_keys, sound_data=sound_data
-            )
-            if doubt:
-                self.observe(NO_REFUSAL, doubt)
+            if not self.note_refusal(error, unknown_keys=unknown_keys, sound_data=sound_data):
                 raise
-            self.observe(REFUSAL, summarise(error))
         else:
             self.observe(REFUSAL, None)
+
+    def note_refusal(self, error: Exception, *, unknown_keys: Iterable[object] = (), sound_data: bool = False) -> bool:
+        """Observe whether the target raised an error on purpose, and return that."""
+        if isinstance(error, (ContractError, Unobservable)):
+            return False
+        doubt = why_not_a_refusal(error, self.driver.refusal_types, unknown_keys=unknown_keys, sound_data=sound_data)
+        if doubt:
+            self.observe(NO_REFUSAL, doubt)
+        else:
+            self.observe(REFUSAL, summarise(error))
+        return not doubt
 
     def tick(self) -> int:
         """Return kvproof's logical time: later than every tick that any rank has been given."""

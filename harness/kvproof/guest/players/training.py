@@ -17,17 +17,33 @@ from kvproof.guest.protocol.operations import Die
 from kvproof.guest.workload import FOREIGN_OFFSET, Dataset, Setup, Window, make_batch
 
 if TYPE_CHECKING:
+    from kvproof.guest.protocol.observations import Held
     from kvproof.guest.recipes import Array
     from kvproof.guest.workload import Saw
 
 _NO_BATCH = ops.Batch(())
 
 
+def _as_part(part: object, source: str) -> observations.Part:
+    if not isinstance(part, observations.Part):
+        raise ContractError(f"{source} gave a list with a {type(part).__name__}, and each item must be a Part")
+    values, offsets, shape = as_array(part.values, source), list(map(int, part.offsets)), list(map(int, part.shape))
+    if values.ndim != len(offsets) or len(offsets) not in (1, len(shape)):
+        raise ContractError(f"{source} gave a Part of {values.ndim} axes, with offsets {offsets} into shape {shape}")
+    return observations.Part(values, offsets, shape)
+
+
+def _as_held(held: object, source: str) -> Held:
+    if isinstance(held, observations.Part):
+        return [_as_part(held, source)]
+    return [_as_part(part, source) for part in held] if isinstance(held, list) else as_array(held, source)
+
+
 class _Player:
     def __init__(self, session: Session, scenario: ops.TrainingScenario) -> None:
         self._session, self._scenario, self._world = session, scenario, session.world
-        first = self._world.rank * self._world.devices
-        self._replicas = range(first, first + self._world.devices)
+        first, layout = self._world.rank * self._world.devices, self._world.layout
+        self._replicas = [layout.replica(first + device) for device in range(self._world.devices)]
         self._windows = [
             window for each in scenario.operations if isinstance(each, ops.Train) for window in each.windows
         ]
@@ -61,11 +77,12 @@ class _Player:
             tuning=scenario.tuning,
             wait=scenario.wait,
             capitals=scenario.capitals,
-            samples=self._samples(windows[0]) if windows else fitted * self._world.replicas,
+            samples=len(self._samples(windows[0])) if windows else fitted * self._world.replicas,
             accumulates=any(len(window) > 1 for window in windows) or any(fit.accumulation > 1 for fit in fits),
             leaves_unused=any(batch.unused for window in windows for batches in window for batch in batches),
             shifted=shifted,
             previous=previous,
+            network=scenario.network,
         )
         assert self._session.kvstore.trainer is not None
         self._session.progress()
@@ -75,13 +92,14 @@ class _Player:
     def note_whereabouts(self) -> None:
         self._session.whereabouts.note(lambda: dict(enumerate(self.trainer.gpus_used())))
 
-    def _samples(self, passes: ops.Window) -> int:
+    def _samples(self, passes: ops.Window) -> list[int]:
         counted = self._replicas if self._session.kvstore.asynchronous else range(self._world.replicas)
-        return sum(len(batches[replica].samples) for batches in passes for replica in counted)
+        return [sample for batches in passes for replica in counted for sample in batches[replica].samples]
 
     def _window(self, passes: ops.Window) -> Window:
         own = [[make_batch(self._scenario, batches[replica]) for replica in self._replicas] for batches in passes]
-        self._last_window = Window(own, self._samples(passes))
+        samples = self._samples(passes)
+        self._last_window = Window(own, len(samples), recipes.terms(self._scenario, samples), self._scenario.evaluates)
         return self._last_window
 
     def _check_devices(self, value: object, method: str) -> None:
@@ -90,15 +108,18 @@ class _Player:
         if len(value) != self._world.devices:
             raise ContractError(f"{method}() has {len(value)} items for {self._world.devices} devices")
 
-    def _arrays(self, method: str) -> list[dict[str, Array]]:
+    def _arrays(self, method: str) -> list[dict[str, Held]]:
         value = getattr(self.trainer, method)()
         self._check_devices(value, method)
-        return [{str(name): as_array(array, f"{method}()") for name, array in each.items()} for each in value]
+        return [{str(name): _as_held(held, f"{method}()") for name, held in each.items()} for each in value]
 
     def _counts(self) -> list[dict[str, int]]:
         value = self.trainer.counts()
         self._check_devices(value, "counts")
         return [{str(name): int(number) for name, number in each.items()} for each in value]
+
+    def _report(self, quantity: str, value: float | None, step: int = 0) -> None:
+        self._session.observe(observations.reported(quantity), None if value is None else float(value), step=step)
 
     def _observe(self, quantity: str, step: int) -> None:
         """Each quantity of a step comes from the trainer's method of that name."""
@@ -108,7 +129,7 @@ class _Player:
         elif quantity == observations.COUNTS:
             observe(observations.COUNTS, self._counts(), step=step)
         elif quantity in ("learning_rate", "norm", "loss"):
-            observe(observations.reported(quantity), float(getattr(self.trainer, quantity)()), step=step)
+            self._report(quantity, getattr(self.trainer, quantity)(), step)
         else:
             observe(observations.arrays(quantity), self._arrays(quantity), step=step)
 
@@ -193,7 +214,7 @@ class _Player:
 
     def _evaluate(self, operation: ops.Evaluate) -> None:
         dataset = Dataset(operation.samples, operation.batch_size, 1, 1, False, False, self._scenario)
-        self._session.observe(observations.reported("metric"), float(self.trainer.evaluate(dataset)))
+        self._report("metric", self.trainer.evaluate(dataset))
 
     def perform(self, operation: ops.TrainingOperation) -> None:
         if isinstance(operation, ops.Train):
@@ -229,6 +250,15 @@ def play(session: Session, scenario: ops.TrainingScenario) -> None:
     if scenario.refused:
         session.attempt(player.be_refused)
         return
+    try:
+        _play_through(session, scenario, player)
+    except Exception as error:
+        if scenario.refusable:
+            session.note_refusal(error)
+        raise  # its peers may be waiting for it, so even a refusal ends the world
+
+
+def _play_through(session: Session, scenario: ops.TrainingScenario, player: _Player) -> None:
     if not isinstance(scenario.operations[0], ops.Restart):
         player.build()
     for session.operation, operation in enumerate(scenario.operations):

@@ -38,6 +38,7 @@ class WorldSpec(Message):
     devices: int
     workers: int
     gpus: int
+    axes: dict[str, int]
     folder: str = ""
 
 

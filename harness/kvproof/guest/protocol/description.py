@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from kvproof.guest.layout import REST
 from kvproof.guest.protocol import Message
 
 if sys.version_info >= (3, 10):  # only kvproof evaluates the annotations, to check what a driver declared
@@ -26,6 +27,9 @@ class KVStoreFacts:
     settings: dict[str, str] = field(default_factory=dict)
     architectures: dict[str, Literal["classifier", "causal"]] = field(default_factory=dict)
     optimizer_defaults: dict[str, dict[str, float]] = field(default_factory=dict)
+    axes: dict[str, int] = field(default_factory=lambda: {"data": REST})
+    batch_multiple: int = 1
+    loads: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -19,6 +20,19 @@ class Quantity(str, Generic[T]):
 
 class _Value(Message):
     namespace = "observed."
+
+
+@dataclass
+class Part(_Value):
+    """A block of an array that has `shape`, from `offsets` on. With one offset, it is a run of the flattened array."""
+
+    values: Array
+    offsets: Sequence[int]
+    shape: Sequence[int]
+
+
+if TYPE_CHECKING:
+    Held = Array | Part | list[Part]  # what one device has of an array
 
 
 @dataclass
@@ -75,13 +89,13 @@ COMMUNICATORS_BEFORE: Quantity[int] = Quantity("communicators before")
 SETTING: Quantity[SettingValues] = Quantity("setting")
 
 
-def arrays(name: str) -> Quantity[list[dict[str, Array]]]:
+def arrays(name: str) -> Quantity[list[dict[str, Held]]]:
     """A trainer's weights, gradients or state, for each device."""
     return Quantity(name)
 
 
-def reported(name: str) -> Quantity[float]:
-    """A trainer's learning rate, norm, loss or metric."""
+def reported(name: str) -> Quantity[float | None]:
+    """A trainer's learning rate, norm, loss or metric. None on a rank that leaves it to others."""
     return Quantity(name)
 
 
@@ -90,7 +104,7 @@ def served(leg: str) -> Quantity[list[ServedBatch]]:
     return Quantity(leg)
 
 
-def weights_after(leg: str) -> Quantity[list[dict[str, Array]]]:
+def weights_after(leg: str) -> Quantity[list[dict[str, Held]]]:
     return Quantity(f"weights once {leg}")
 
 

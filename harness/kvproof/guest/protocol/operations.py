@@ -101,7 +101,7 @@ class Schedule(Subscriptable):
 class Optimizer(Subscriptable):
     """An update rule. `options` has MXNet's names; one that is absent has the default that the driver declares."""
 
-    name: Literal["sgd", "nag", "adam", "adamax", "ftml", "rmsprop", "adagrad"]
+    name: Literal["sgd", "nag", "adam", "adamw", "adamax", "ftml", "rmsprop", "adagrad"]
     options: dict[str, float] = field(default_factory=dict)
     schedule: Schedule | None = None
 

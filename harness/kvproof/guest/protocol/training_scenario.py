@@ -2,6 +2,7 @@
 
 The loss of sample s is half the squared distance from each parameter to that sample's target for it, so the gradient
 is `weight - target`, and can be exact. Targets are whole numbers, fixed by the seed, the sample and the parameter.
+With a `Network`, the parameters are the weights of its layers instead, and activations pass between them.
 """
 
 from __future__ import annotations
@@ -28,6 +29,9 @@ if sys.version_info >= (3, 10):
 
     Quantity = Literal["placement", "counts", "gradients", "weights", "state", "learning_rate", "norm", "loss"]
 
+NORM_EPSILON = 0.25
+IGNORED = -100
+
 
 @dataclass(frozen=True)
 class Parameter(Subscriptable):
@@ -43,6 +47,43 @@ class Parameter(Subscriptable):
     lr_mult: float = 1.0
     wd_mult: float = 1.0
     targets: tuple[int, int] = (8, 23)  # lowest and highest
+
+
+@dataclass(frozen=True)
+class Layer(Subscriptable):
+    """One link of a `Network`. `weights` names its parameters, in the order in which they are listed here.
+
+    embedding  table [vocabulary, width]                  x = table[tokens]
+    gain       gain [width]                               x = x * gain
+    norm       gain [width]                               x = x / sqrt(mean(x ** 2) + NORM_EPSILON) * gain
+    mlp        column [hidden, width], its bias [hidden],
+               row [width, hidden], its bias [width]      x = x + relu(x @ column.T + bias) @ row.T + bias
+    experts    experts [experts, width, width]            x = x + x @ experts[route].T
+    counter    a buffer [1]                               in training, buffer += the number of samples in x
+    head       table [vocabulary, width]                  outputs = x @ table.T
+    """
+
+    form: Literal["embedding", "gain", "norm", "mlp", "experts", "counter", "head"]
+    weights: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Network(Subscriptable):
+    """A model that can be split: an embedding, some layers and a head. A sample is a text of `length` positions.
+
+    The loss is the mean, over the window's positions that count, of:
+
+    linear         sum(outputs * targets)
+    mse, huber     the mean over the vocabulary of that loss between outputs and targets, with a delta of 1
+    cross_entropy  -log_softmax(outputs)[label]. With `ignores`, some labels are IGNORED, and those do not count
+    log_softmax    sum(log_softmax(outputs) * targets)
+    """
+
+    layers: Sequence[Layer]
+    length: Count = 4
+    loss: Literal["linear", "mse", "huber", "cross_entropy", "log_softmax"] = "linear"
+    ignores: bool = False
+    routes: Count = 1  # each position goes to one of the first so many experts
 
 
 @dataclass(frozen=True)
@@ -191,3 +232,6 @@ class TrainingScenario(BaseScenario):
     wait: bool = True  # for queued work, between setting up and the first step
     capitals: bool = False  # name the kvstore type in capitals
     refused: str = ""  # why setting up and the first update must raise
+    refusable: bool = False  # they may raise; if they do not, the results must be right
+    network: Network | None = None
+    evaluates: bool = False  # after each backward pass, an evaluation runs on the same batch and must leave no trace

@@ -37,6 +37,7 @@ _TRAINING_LACKS = {
 }
 _FEATURES = ("float16", "bfloat16", "float64", "dead_peers", "strict_entry")
 _TRAINING_FEATURES = ("clip_norm", "clip_gradient", "skip_nonfinite", "unused", "frozen", "tied", "buffer", "resize")
+_NETWORK_FEATURES = ("network", "rms_norm", "experts", "counter", "losses", "evaluation_pass")
 # Imported late: the drivers of the libraries that stand on torch load this package, and need none of them.
 _OWN_MODULES = ("collectives", "replicated", "settings", "sharded")
 
@@ -74,20 +75,21 @@ class Torch(Driver):
             all_reduce,
             store=None,
             trainer=replicated.Replicated,
-            features=(*_FEATURES, *optimizers.FEATURES, *_TRAINING_FEATURES, "sparse"),
+            features=(*_FEATURES, *optimizers.FEATURES, *_TRAINING_FEATURES, *_NETWORK_FEATURES, "sparse"),
             lacks=lacks,
             conventions={**optimizers.CONVENTIONS, "schedule_on_skip": "advanced", "padding": "replicas"},
             tunings=replicated.DDP_TUNINGS,
             entry_points={"init_process_group": self._enter, "wrapping": self._wrap},
             optimizer_defaults=optimizers.DEFAULTS,
         )
-        zero = replace(ddp, trainer=replicated.Zero, tunings=replicated.ZERO_TUNINGS)
+        plain = [feature for feature in ddp.features if feature not in _NETWORK_FEATURES]
+        zero = replace(ddp, trainer=replicated.Zero, features=plain, tunings=replicated.ZERO_TUNINGS)
         lacks = {**lacks, "run_out": "Join does not support FSDP2", "sparse": "FSDP2 takes only dense gradients"}
         del lacks["multi_precision"]
         fsdp2 = replace(
             ddp,
             trainer=sharded.Sharded,
-            features=(*ddp.features, "multi_precision"),
+            features=(*plain, "multi_precision"),
             lacks=lacks,
             conventions={**ddp.conventions, "unused": "zero"},
             tunings=sharded.TUNINGS,

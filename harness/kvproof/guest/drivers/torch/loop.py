@@ -10,7 +10,8 @@ import torch
 
 from kvproof.guest import Batch, Dataset, Setup, Trainer, Unobservable, Window, World
 from kvproof.guest.drivers.torch import job, optimizers, release
-from kvproof.guest.drivers.torch.model import Model, inputs, to_numpy
+from kvproof.guest.drivers.torch.model import Model, Weights, inputs, to_numpy
+from kvproof.guest.drivers.torch.network import Network
 
 if TYPE_CHECKING:
     from kvproof.guest.recipes import Array
@@ -49,8 +50,8 @@ class Loop(Trainer):
         self._rate = float("nan")
         self._norm: Any = None
 
-    def make_model(self) -> Model:
-        return Model(self.setup)
+    def make_model(self) -> Weights:
+        return Network(self.setup) if self.setup.network else Model(self.setup)
 
     def wrap(self) -> Any:
         """Return the module to call in place of `self.model`."""
@@ -70,14 +71,19 @@ class Loop(Trainer):
 
     def step(self, window: Window) -> None:
         # The wrappers take the mean over the ranks, so a rank's summed loss is divided by a rank's share of samples.
-        self.learn([batch for (batch,) in window.passes], window.samples / self.world.ranks)
+        self.learn([batch for (batch,) in window.passes], window.terms / self.world.ranks, evaluates=window.evaluates)
 
-    def learn(self, batches: Sequence[Batch], divisor: float) -> None:
+    def learn(self, batches: Sequence[Batch], divisor: float, *, evaluates: bool = False) -> None:
         for number, batch in enumerate(batches, 1):
             synchronised = number == len(batches) or "sync_every_pass" in self.tunings
             with contextlib.nullcontext() if synchronised else self.no_sync():
                 loss = self.wrapped(**inputs(batch, self.device)).sum() / divisor
                 self.scaler.scale(loss).backward()
+            if evaluates:
+                self.wrapped.eval()
+                with torch.no_grad():
+                    self.wrapped(**inputs(batch, self.device))
+                self.wrapped.train()
         if self._unscales_first:
             self.scaler.unscale_(self.optimizer)
             if self.setup.clip_norm is not None:

@@ -33,7 +33,9 @@ def card_of(device: Any) -> int | None:
 
 
 def inputs(batch: Batch, device: Any = "cpu") -> dict[str, Any]:
-    """Return the keyword arguments of `Model.forward` for a batch."""
+    """Return the keyword arguments of `Model.forward` for a batch, or those of `Network.forward`."""
+    if batch.texts:
+        return {"texts": {name: torch.tensor(values, device=device) for name, values in batch.texts.items()}}
     return {
         "targets": {name: to_tensor(values, "float32", device) for name, values in batch.targets.items()},
         "rows": {name: to_tensor(rows, "int64", device) for name, rows in batch.rows.items()},
@@ -65,37 +67,21 @@ class Table(torch.nn.Embedding):
         return 0.5 * (used - targets.to(used.dtype)).square().sum(1)
 
 
-class Model(torch.nn.Module):
-    """A layer for each of the scenario's parameters, on the CPU. It returns the loss of each sample."""
+class Weights(torch.nn.Module):
+    """A module that knows where each of the scenario's parameters is, whatever a wrapper has put there."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.names = [each.name for each in setup.parameters]
+        self.places: dict[str, tuple[Any, str]] = {}  # a module, and its attribute
         self._ran_on: Any = None
-        layers = {}
-        for each in setup.parameters:
-            if not each.tied_to:
-                weight = to_tensor(setup.starts[0][each.name], setup.dtype)
-                if each.role != "buffer":
-                    weight = torch.nn.Parameter(weight, requires_grad=each.role != "frozen")
-                layers[each.name] = Table(weight) if each.role == "sparse" else Layer(weight)
-        for each in setup.parameters:
-            if each.tied_to:
-                layers[each.name] = Layer(layers[each.tied_to].weight)
-        self.layers = torch.nn.ModuleList(layers[name] for name in self.names)
-
-    def forward(self, targets: Mapping[str, Any], rows: Mapping[str, Any]) -> Any:
-        layers = zip(self.names, self.layers)
-        self._ran_on = self.layers[0].weight.device
-        return sum(layer(targets[name], rows.get(name)) for name, layer in layers if name in targets)
 
     def card(self) -> int | None:
         """Return the card of the last pass, or else of the weights: Lightning moves them back after a `fit`."""
-        return card_of(self._ran_on or self.layers[0].weight.device)
+        return card_of(self._ran_on or next(iter(self.tensors().values())).device)
 
     def tensors(self) -> dict[str, Any]:
         """Return each parameter and buffer by the scenario's name for it."""
-        return {name: layer.weight for name, layer in zip(self.names, self.layers)}
+        return {name: getattr(*place) for name, place in self.places.items()}
 
     def weights(self) -> dict[str, Array]:
         return {name: to_numpy(tensor) for name, tensor in self.tensors().items()}
@@ -108,3 +94,28 @@ class Model(torch.nn.Module):
         weight = self.tensors()[name]
         with torch.no_grad():
             weight.copy_(torch.tensor(values))
+
+
+class Model(Weights):
+    """A layer for each of the scenario's parameters, on the CPU. It returns the loss of each sample."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.names = [each.name for each in setup.parameters]
+        layers = {}
+        for each in setup.parameters:
+            if not each.tied_to:
+                weight = to_tensor(setup.starts[0][each.name], setup.dtype)
+                if each.role != "buffer":
+                    weight = torch.nn.Parameter(weight, requires_grad=each.role != "frozen")
+                layers[each.name] = Table(weight) if each.role == "sparse" else Layer(weight)
+        for each in setup.parameters:
+            if each.tied_to:
+                layers[each.name] = Layer(layers[each.tied_to].weight)
+        self.layers = torch.nn.ModuleList(layers[name] for name in self.names)
+        self.places.update((name, (layers[name], "weight")) for name in self.names)
+
+    def forward(self, targets: Mapping[str, Any], rows: Mapping[str, Any]) -> Any:
+        layers = zip(self.names, self.layers)
+        self._ran_on = self.layers[0].weight.device
+        return sum(layer(targets[name], rows.get(name)) for name, layer in layers if name in targets)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from kvproof.guest import Setup
-from kvproof.guest.drivers.torch.model import Model, to_numpy
+from kvproof.guest.drivers.torch.model import Weights, to_numpy
 
 if TYPE_CHECKING:
     from kvproof.guest.recipes import Array
 
-FEATURES = ("nag", "adam", "adamax", "rmsprop", "adagrad", "factor_schedule", "linear_schedule", "multipliers")
+FEATURES = ("nag", "adam", "adamw", "adamax", "rmsprop", "adagrad", "factor_schedule", "linear_schedule", "multipliers")
 CONVENTIONS = {"momentum": "buffer", "adam_epsilon": "corrected", "linear_start": "zero", "unused": "skipped"}
 DEFAULTS: dict[str, dict[str, float]] = {  # from the documentation of torch.optim
     "sgd": {"learning_rate": 1e-3, "momentum": 0.0, "wd": 0.0},
@@ -22,7 +22,15 @@ DEFAULTS: dict[str, dict[str, float]] = {  # from the documentation of torch.opt
     "adagrad": {"learning_rate": 1e-2, "eps": 1e-10, "wd": 0.0},
 }
 
-_CLASSES = {"sgd": "SGD", "nag": "SGD", "adam": "Adam", "adamax": "Adamax", "rmsprop": "RMSprop", "adagrad": "Adagrad"}
+_CLASSES = {
+    "sgd": "SGD",
+    "nag": "SGD",
+    "adam": "Adam",
+    "adamw": "AdamW",
+    "adamax": "Adamax",
+    "rmsprop": "RMSprop",
+    "adagrad": "Adagrad",
+}
 _KEYWORDS = {"learning_rate": "lr", "wd": "weight_decay", "epsilon": "eps", "gamma1": "alpha"}
 
 
@@ -34,13 +42,13 @@ def recipe(setup: Setup) -> tuple[Any, dict[str, Any]]:
     if schedule is not None and schedule.base is not None:
         options["learning_rate"] = schedule.base
     if "beta1" in options or "beta2" in options:
-        options["betas"] = tuple(options.pop(beta, DEFAULTS[name][beta]) for beta in ("beta1", "beta2"))
+        options["betas"] = tuple(options.pop(beta, DEFAULTS["adam"][beta]) for beta in ("beta1", "beta2"))
     if name == "nag":
         options["nesterov"] = True
     return getattr(torch.optim, _CLASSES[name]), {_KEYWORDS.get(key, key): value for key, value in options.items()}
 
 
-def groups(setup: Setup, model: Model) -> list[dict[str, Any]]:
+def groups(setup: Setup, model: Weights) -> list[dict[str, Any]]:
     """Return a parameter group for each pair of multipliers. Frozen parameters are in, as with `parameters()`."""
     options, tensors = recipe(setup)[1], model.tensors()
     found: dict[tuple[float, float], dict[str, Any]] = {}
@@ -56,7 +64,7 @@ def groups(setup: Setup, model: Model) -> list[dict[str, Any]]:
     return [found[key] for key in sorted(found, key=lambda multipliers: multipliers[0] != 1)]  # the plain rate first
 
 
-def build(setup: Setup, model: Model, **extra: Any) -> Any:
+def build(setup: Setup, model: Weights, **extra: Any) -> Any:
     optimizer_class, options = recipe(setup)
     return optimizer_class(groups(setup, model), **options, **extra)
 
@@ -71,15 +79,15 @@ def scheduler(setup: Setup, optimizer: Any) -> Any:
     return torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1.0, end_factor=0.0, total_iters=schedule.length)
 
 
-def _entries(model: Model, optimizer: Any) -> list[tuple[str, str, Any]]:
+def _entries(model: Weights, optimizer: Any) -> list[tuple[str, str, Any]]:
     held = [(name, optimizer.state.get(tensor, {})) for name, tensor in model.tensors().items()]
     return [(name, key, value) for name, state in held for key, value in state.items() if value is not None]
 
 
-def counts(model: Model, optimizer: Any) -> dict[str, int]:
+def counts(model: Weights, optimizer: Any) -> dict[str, int]:
     """Return each parameter's count of updates. SGD keeps none."""
     return {f"step of {name}": int(value) for name, key, value in _entries(model, optimizer) if key == "step"}
 
 
-def state(model: Model, optimizer: Any) -> dict[str, Array]:
+def state(model: Weights, optimizer: Any) -> dict[str, Array]:
     return {f"{key} of {name}": to_numpy(torch.as_tensor(value)) for name, key, value in _entries(model, optimizer)}
