@@ -23,7 +23,7 @@ PLANTED = tomllib.loads((HERE / "planted" / "in_libraries.toml").read_text())
 # The checks of which some variant is skipped on two devices. transformers leaves all store scenarios to accelerate.
 _EVERYWHERE = """counts.updates equivalence.master_weights equivalence.optimizers equivalence.weighting
     flags.compression flags.reused_optimizer flags.schedule_base flags.type_name flags.update_on_kvstore init.again
-    protocol.refusals protocol.uneven_inputs resume.other_devices resume.same"""
+    protocol.refusals protocol.uneven_inputs resume.other_devices resume.same aggregation.gradient_overflow"""
 _WITH_A_STORE = f"""{_EVERYWHERE} aggregation.aliasing aggregation.keys aggregation.lengths aggregation.sparse
     aggregation.updater equivalence.stock equivalence.store init.key_once metrics.stock_loss protocol.duplicates"""
 SKIPS = {

@@ -28,6 +28,7 @@ ON_LAST_RELEASE = {
     "compressed-trainer": ("raised", "Compression not supported with PushPull"),
     "count-restarts": ("wrong-update", "the update count started again"),
     "float32-state": ("raised", "MXNetError"),
+    "gradient-sum-overflows": ("non-finite", "it overflowed"),
     "keys-by-order": ("wrong-start", "key 'a' on rank 1"),
     "longer-list": ("crashed raised hung", "key 0"),  # it corrupts memory
     "multipliers-ignored": ("wrong-update", "lr_mult and wd_mult were ignored"),

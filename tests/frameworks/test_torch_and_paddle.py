@@ -95,6 +95,9 @@ IN_TORCH = {
     "ddp_stops_syncing_buffers": ("ddp", 2, "equivalence.tunings[local_buffer]", "wrong-gradient"),
     "no_sync_never_ends": ("ddp", 2, "equivalence.accumulation[2]", "replicas-differ"),
     "fp16_hook_divides_twice": ("ddp", 2, "equivalence.dtypes[float16]", "wrong-update"),
+    "fp16_hook_divides_last": ("ddp", 2, "aggregation.gradient_overflow[tied]", "non-finite"),
+    "fsdp_divides_last": ("fsdp2", 2, "aggregation.gradient_overflow[tied]", "non-finite"),
+    "momentum_is_the_first_gradient": ("ddp", 2, "aggregation.gradient_aliasing[zero_in_place]", "wrong-update"),
     "join_skips_the_final_broadcast": ("ddp", 2, "protocol.uneven_inputs[sgd]", "replicas-differ"),
     "join_ignores_its_divisor": ("ddp", 3, "protocol.uneven_inputs[sgd]", "wrong-update"),
     "zero_keeps_its_shard": ("zero", 2, "replicas.agreement[adam]", "replicas-differ"),
@@ -134,9 +137,10 @@ _NO_JOB = "defaults.settings init.again init.once"
 _TRAINER = """counts.updates equivalence.optimizers flags.compression flags.reused_optimizer flags.schedule_base
     flags.type_name flags.update_on_kvstore metrics.evaluation metrics.loss protocol.refusals resume.other_devices
     resume.position"""
-_NO_MASTER = "equivalence.master_weights resume.same"
+_NO_MASTER = "aggregation.gradient_overflow equivalence.master_weights resume.same"
 _PADDLE = f"""{_TRAINER} {_NO_MASTER} counts.skips defaults.settings equivalence.clipping equivalence.dtypes
-    equivalence.sparse metrics.norm protocol.uneven_inputs"""
+    equivalence.sparse metrics.norm protocol.uneven_inputs aggregation.gradient_precision
+    aggregation.gradient_underflow"""
 SKIPS = {
     ("torch", "collectives"): _STORE,
     ("torch", "two_phase"): f"{_STORE} {_NO_JOB}",

@@ -10,6 +10,7 @@ from kvproof.checks.families import (
     defaults,
     equivalence,
     flags,
+    gradient_aggregation,
     init,
     metrics,
     network,
@@ -51,6 +52,7 @@ INVARIANTS = {
 
 _FAMILIES = (
     aggregation,
+    gradient_aggregation,
     equivalence,
     network,
     replicas,

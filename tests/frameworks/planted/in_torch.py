@@ -67,6 +67,31 @@ def ddp_sums():
     torch.nn.parallel.DistributedDataParallel = Summing
 
 
+def fp16_hook_divides_last():
+    def mean(_, bucket):
+        summed = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+        return summed.then(lambda done: done.value()[0].div_(dist.get_world_size()))
+
+    default_hooks.fp16_compress_hook = mean
+
+
+def fsdp_divides_last():
+    @around(_fsdp_collectives, "_get_gradient_divide_factors")
+    def _(real, *args, **options):
+        before, after, *operations = real(*args, **options)
+        return (None, before * after, *operations) if before else (before, after, *operations)
+
+
+def momentum_is_the_first_gradient():
+    @around(torch.optim.SGD, "step")
+    def _(real, optimizer):
+        plain = [each for group in optimizer.param_groups if not group["weight_decay"] for each in group["params"]]
+        fresh = [each for each in plain if not optimizer.state[each]]
+        real(optimizer)
+        for each in fresh:
+            optimizer.state[each]["momentum_buffer"] = each.grad
+
+
 def ddp_skips_the_first_broadcast():
     torch.nn.parallel.distributed._sync_module_states = lambda *args, **options: None
 

@@ -14,7 +14,12 @@ from kvproof.guest.protocol.operations import ArraySpec, DType
 from kvproof.guest.protocol.scenarios import Scenario
 
 _MOST_16_BIT_REPLICAS = 8
-_TOO_COARSE = "16-bit rounding over so many replicas would hide the part of one"
+
+
+def require_few_replicas(context: CheckContext) -> None:
+    """Skip a cell in 16 bits that cannot be compared exactly, if it has too many replicas."""
+    reason = "16-bit rounding over so many replicas would hide the part of one"
+    require(context.replicas <= _MOST_16_BIT_REPLICAS, reason)
 
 
 @check("equivalence.store", "B1", ("momentum", "adam"))
@@ -188,8 +193,8 @@ def sparse(context: CheckContext) -> Scenario:
 @check("equivalence.dtypes", "A3 B1", ("float16", "bfloat16", "float64"))
 def dtypes(context: CheckContext, dtype: DType) -> Scenario:
     """A step is right in every dtype."""
-    exact = dtype == "float64" or context.offer.conventions.averaging == "once"
-    require(exact or context.replicas <= _MOST_16_BIT_REPLICAS, _TOO_COARSE)
+    if dtype != "float64" and context.offer.conventions.averaging != "once":
+        require_few_replicas(context)
     plan = TrainingPlan(context)
     parameters = [ops.Parameter(name, ArraySpec((3, 5)), targets=(1, 3)) for name in ("first", "second")]
     coarse = dtype != "float64" and context.replicas > _MOST_16_BIT_REPLICAS
@@ -203,7 +208,7 @@ def master_weights(context: CheckContext, site: str) -> Scenario:
 
     Each step of one parameter is less than half a unit in its last place, so it moves only if a wider copy is kept.
     """
-    require(context.replicas <= _MOST_16_BIT_REPLICAS, _TOO_COARSE)
+    require_few_replicas(context)
     plan = TrainingPlan(context)
     train, parameters = plan.train(3, size=1), plan.creeping_parameters()
     return plan.scenario("sgd", train, parameters=parameters, site=site, dtype="float16", multi_precision=True)

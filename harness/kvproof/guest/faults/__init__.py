@@ -12,6 +12,7 @@ from kvproof.guest.faults import (
     counting,
     data,
     equivalence,
+    gradient_aggregation,
     original_bugs,
     protocol,
     saving,
@@ -20,7 +21,10 @@ from kvproof.guest.faults.fault import FIRED_VARIABLE, Fault
 
 __all__ = ["FIRED_VARIABLE", "Fault", "catalogue", "plant"]
 
-_MODULES = (original_bugs, aggregation, equivalence, accumulation, counting, protocol, configuration, saving, data)
+_MODULES = (
+    *(original_bugs, aggregation, gradient_aggregation, equivalence, accumulation),
+    *(counting, protocol, configuration, saving, data),
+)
 
 
 def catalogue() -> dict[str, Fault]:
