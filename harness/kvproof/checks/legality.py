@@ -102,6 +102,23 @@ def _training(scenario: training.TrainingScenario, replicas: int, saved: set[str
     yield from (f"it has no parameter {name!r}" for name in sorted(mentioned - names - {""}))
 
 
+def _stock(scenario: StockScenario) -> Iterator[str]:
+    if scenario.model in ("classifier", "causal"):
+        return
+    if not scenario.architecture:
+        yield f"a {scenario.model} model needs an `architecture`"
+    for batches in scenario.rows:
+        rows = [row for batch in batches for row in batch]
+        if not all(batches) or not all(0 < row.first < row.end <= len(row.tokens) for row in rows):
+            yield "each batch needs a row, and each row a prompt and an answer: 0 < first < end <= the number of tokens"
+        if any(token >= scenario.vocabulary for row in rows for token in (*row.tokens, *row.rejected)):
+            yield f"a token lies outside the vocabulary of {scenario.vocabulary}"
+        if scenario.model == "preference" and not all(row.rejected for row in rows):
+            yield "each row of a preference model needs a `rejected` answer"
+        if scenario.model == "rewarded" and (len(rows) < 2 or len({row.tokens[: row.first] for row in rows}) > 1):
+            yield "each micro-batch of a rewarded model needs several rows, all with one prompt"
+
+
 def _problems(play: Play, offer: Capabilities, saved: set[str]) -> Iterator[str]:
     """Only the first problem is asked for, so each test may rely on those before it."""
     if play.kvstore and play.kvstore not in offer.sources:
@@ -122,6 +139,8 @@ def _problems(play: Play, offer: Capabilities, saved: set[str]) -> Iterator[str]
             yield from _training(play.scenario, replicas, saved)
         case StockScenario(rows=rows) if not rows or any(len(batches) != replicas for batches in rows):
             yield f"each micro-batch needs rows for {replicas} replica(s)"
+        case StockScenario():
+            yield from _stock(play.scenario)
 
 
 def why_illegal(plays: Sequence[Play], offer: Capabilities) -> str:

@@ -193,6 +193,8 @@ def reason_to_skip(scenario: Scenario, offer: Capabilities, devices: int) -> str
             if scenario.architecture and offer.architectures.get(scenario.architecture) != scenario.model:
                 return f"the driver has no {scenario.model} architecture {scenario.architecture!r}"
             needed = ["stock", _IN_STEP]
+            if scenario.model == "classifier":
+                needed.append("stock_classifier")
             if len(scenario.rows) > 1:
                 needed.append("accumulation")
         case LifecycleScenario(calls=calls):

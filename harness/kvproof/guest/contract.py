@@ -9,10 +9,8 @@ from typing import TYPE_CHECKING, Any
 from kvproof.guest.layout import REST, Layout, formed
 
 if TYPE_CHECKING:
-    from typing import Literal
-
     from kvproof.guest.protocol.observations import Held
-    from kvproof.guest.protocol.scenarios import StockScenario
+    from kvproof.guest.protocol.scenarios import StockModel, StockScenario
     from kvproof.guest.protocol.store_scenario import Key
     from kvproof.guest.recipes import Array
     from kvproof.guest.workload import Setup, Window
@@ -178,7 +176,7 @@ class KVStore:
     tunings: Sequence[str] = ()  # names of options that must not change any result; see `Setup.tuning`
     entry_points: Mapping[str, Callable[[World], object]] = field(default_factory=dict)  # calls that join the job
     settings: Mapping[str, str] = field(default_factory=dict)  # for `Driver.setting`: name -> "", or why it is unseen
-    architectures: Mapping[str, Literal["classifier", "causal"]] = field(default_factory=dict)  # further stock models
+    architectures: Mapping[str, StockModel] = field(default_factory=dict)  # further stock models
     optimizer_defaults: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # as documented
     axes: Mapping[str, int] = field(default_factory=lambda: {"data": REST})  # `Layout`'s; -1 takes the other devices
     batch_multiple: int = 1  # it cuts each batch into so many equal pieces, as a pipeline does

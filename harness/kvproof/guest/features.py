@@ -55,6 +55,7 @@ ASSUMED = {
     "empty_batches": "a replica with no samples",
     "uneven_batches": "batches of different sizes",
     "common_start": "giving every replica the first one's start weights",
+    "stock_classifier": "a classifier among the stock models",
     "sgd": "SGD, with momentum and weight decay",
 }
 

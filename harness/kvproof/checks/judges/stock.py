@@ -49,7 +49,8 @@ def judge(play: Play, history: History, offer: Capabilities) -> Finding | Pass:
     plain, rough = (evidence(history, Place(0, 0, 0, stock_update(dtype))) for dtype in ("float64", "float32"))
     other = history.get(Place(0, 0, 0, stock_update("other rows")))
     names = list(plain.gradients)
-    items = sum(max(1, row.end - row.first) for batches in scenario.rows for batch in batches for row in batch)
+    rows = [row for batches in scenario.rows for batch in batches for row in batch]
+    items = sum(max(1, row.end - row.first) + len(row.rejected) for row in rows)
     for quantity in scenario.observe:
         expected = _flat(plain, quantity, plain)
         size, spread = (float(np.linalg.norm(each)) for each in (expected, _flat(rough, quantity, plain) - expected))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -38,8 +38,11 @@ def _shows_no_rounding(wide: StockUpdate, narrow: StockUpdate) -> bool:
 
 
 def _with_other_rows(scenario: StockScenario) -> StockScenario:
+    def shifted(tokens: Sequence[int]) -> list[int]:
+        return [(token + 1) % scenario.vocabulary for token in tokens]
+
     def other(row: Row) -> Row:
-        return replace(row, tokens=[(token + 1) % scenario.vocabulary for token in row.tokens])
+        return replace(row, tokens=shifted(row.tokens), rejected=shifted(row.rejected))
 
     return replace(scenario, rows=[[list(map(other, batch)) for batch in batches] for batches in scenario.rows])
 

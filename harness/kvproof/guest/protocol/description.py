@@ -10,7 +10,7 @@ from kvproof.guest.layout import REST
 from kvproof.guest.protocol import Message
 
 if sys.version_info >= (3, 10):  # only kvproof evaluates the annotations, to check what a driver declared
-    from typing import Literal
+    from kvproof.guest.protocol.scenarios import StockModel
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class KVStoreFacts:
     tunings: Sequence[str] = ()
     entry_points: Sequence[str] = ()
     settings: dict[str, str] = field(default_factory=dict)
-    architectures: dict[str, Literal["classifier", "causal"]] = field(default_factory=dict)
+    architectures: dict[str, StockModel] = field(default_factory=dict)
     optimizer_defaults: dict[str, dict[str, float]] = field(default_factory=dict)
     axes: dict[str, int] = field(default_factory=lambda: {"data": REST})
     batch_multiple: int = 1

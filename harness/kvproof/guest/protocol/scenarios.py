@@ -15,23 +15,34 @@ if sys.version_info >= (3, 10):
 
     from kvproof.guest.protocol.operations import Count, Index
 
+    StockModel = Literal["classifier", "causal", "completion", "preference", "rewarded"]
+
 
 @dataclass(frozen=True)
 class Row(Subscriptable):
-    """One text for a stock model. The classifier is asked for `label`; the causal model, for tokens[first:end]."""
+    """One text for a stock model. The classifier is asked for `label`; the others, for tokens[first:end].
+
+    What comes before `first` is the prompt. A `preference` model is to prefer tokens[first:end] to `rejected`, as the
+    answer to that prompt. A `rewarded` model has given that answer itself, and got `reward` for it.
+    """
 
     tokens: Sequence[Index]
     label: Index = 0
     first: Index = 0
     end: Index = 0
+    rejected: Sequence[Index] = ()
+    reward: float = 0.0
 
 
 @dataclass(frozen=True)
 class StockScenario(BaseScenario, Subscriptable):
-    """One update of one of the framework's own models. `rows` is indexed by micro-batch, then by replica."""
+    """One update of one of the framework's own models. `rows` is indexed by micro-batch, then by replica.
+
+    For a `rewarded` model, the rows of one micro-batch, over all replicas, are a group: the answers to one prompt.
+    """
 
     kind = "stock"
-    model: Literal["classifier", "causal"]
+    model: StockModel
     rows: Sequence[Sequence[Sequence[Row]]]
     seed: Index = 0
     vocabulary: Count = 32

@@ -30,7 +30,7 @@ _IGNORED = -100
 _SIZES = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def _gradients(model: Any) -> dict[str, Array]:
+def gradients_of(model: Any) -> dict[str, Array]:
     return {name: to_numpy(each.grad) for name, each in model.named_parameters() if each.grad is not None}
 
 
@@ -85,7 +85,7 @@ class TransformersStock(Stock):
         }
         examples = [self._example(row) for row in self._rows()]
         trainer = make_trainer(self.world, options, shuffle=False, model=model, train_dataset=examples)
-        trainer.create_optimizer().register_step_pre_hook(lambda *_: gradients.update(_gradients(model)))
+        trainer.create_optimizer().register_step_pre_hook(lambda *_: gradients.update(gradients_of(model)))
         loss = trainer.train().training_loss  # what it logged, before some releases round it
         self._card = card_of(model.device)
         return gradients, loss
@@ -106,4 +106,4 @@ class TransformersStock(Stock):
             logits, labels = logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
         loss = cross_entropy(logits, labels, ignore_index=_IGNORED, label_smoothing=self._smoothing())
         loss.backward()
-        return _gradients(model), float(loss.detach())
+        return gradients_of(model), float(loss.detach())
