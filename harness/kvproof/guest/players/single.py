@@ -42,7 +42,7 @@ def _with_other_rows(scenario: StockScenario) -> StockScenario:
         return [(token + 1) % scenario.vocabulary for token in tokens]
 
     def other(row: Row) -> Row:
-        return replace(row, tokens=shifted(row.tokens), rejected=shifted(row.rejected))
+        return replace(row, tokens=shifted(row.tokens), rejected=shifted(row.rejected), reward=-row.reward)
 
     return replace(scenario, rows=[[list(map(other, batch)) for batch in batches] for batches in scenario.rows])
 
