@@ -1,7 +1,7 @@
 """`GRPOTrainer`'s entropy bonus is a mean over the tokens of each batch, and then over the batches.
 
 So with `entropy_coef` even the `dapo` loss, which otherwise weighs every token alike, depends on the split.
-Seen in TRL 1.20.0. Run: python trl_grpo_entropy_weighting.py   (exits 1 if it shows)
+Seen in TRL 1.20.0, not in 1.9.0. Run: python trl_grpo_entropy_weighting.py   (exits 1 if it shows)
 """
 
 import sys

@@ -65,12 +65,18 @@ def test_planted_bugs_are_caught_and_no_stock_cell_is_skipped(python_with, tmp_p
             assert results[1].cause in ("wrong-gradient", "wrong-report"), (place, results[1].message)
 
 
-@pytest.mark.parametrize(("requirements", "mended"), [(NEWEST, ["grpo_generation_scale"]), (OLDER, [])])
-def test_each_plain_script_shows_its_defect_until_it_is_mended(python_with, monkeypatch, requirements, mended):
+@pytest.mark.parametrize(
+    ("requirements", "absent"),
+    [(NEWEST, "grpo_generation_scale"), (OLDER, "grpo_entropy_weighting")],
+    ids=["newest", "1.9.0"],
+)
+def test_each_plain_script_shows_its_defect_in_the_releases_that_have_it(
+    python_with, monkeypatch, requirements, absent
+):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # TRL is imported before any script can set it
     scripts = sorted(FINDINGS.glob("trl_*.py"))
     command = [python_with(*requirements, on_torch=True), HERE / "run_scripts.py", f"{DPO},{GRPO}", *scripts]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900, check=True)
     statuses = dict(line.split()[1:] for line in done.stdout.splitlines() if line.startswith("exit "))
-    due = {path.name: "1" for path in scripts} | {f"trl_{name}.py": "0" for name in mended}
+    due = {path.name: "1" for path in scripts} | {f"trl_{absent}.py": "0"}
     assert statuses == due, done.stdout + done.stderr
