@@ -1,7 +1,7 @@
 """Where an update takes several generations, `GRPOTrainer`'s `dapo` loss gives each the same weight.
 
 The documentation has it divide by the tokens of the whole accumulated batch. It divides by those of each generation.
-Seen in TRL 1.20.0; in 1.9.0 the scale is wrong too. Run: python trl_grpo_generation_weighting.py   (exits 1 if it shows)
+Seen in TRL 1.9.0 and 1.20.0. Run: python trl_grpo_generation_weighting.py   (exits 1 if it shows)
 """
 
 import sys
