@@ -166,6 +166,14 @@ def _training(scenario: training.TrainingScenario) -> Iterator[str]:
                     yield "resize"
 
 
+def _stock(scenario: StockScenario) -> Iterator[str]:
+    yield from ("stock", _IN_STEP)
+    if scenario.model == "classifier":
+        yield "stock_classifier"
+    if len(scenario.rows) > 1:
+        yield "accumulation"
+
+
 def lacking(feature: str, offer: Capabilities) -> str:
     """Say why a target lacks a feature; nothing if it has it."""
     if feature == _IN_STEP:
@@ -176,15 +184,27 @@ def lacking(feature: str, offer: Capabilities) -> str:
     return offer.lacks.get(feature) or f"the driver does not offer {features.meaning(feature)}{advice}"
 
 
-def reason_to_skip(scenario: Scenario, offer: Capabilities, devices: int) -> str:
-    """Say why a target, with this many devices to a rank, cannot play a scenario; nothing if it can."""
+def features_needed(scenario: Scenario, devices: int) -> list[str]:
+    """Return what a scenario needs of a target with this many devices to a rank, the most basic first."""
     match scenario:
         case store.StoreScenario():
-            needed = list(_store(scenario, devices))
+            return list(dict.fromkeys(_store(scenario, devices)))
+        case training.TrainingScenario():
+            return list(dict.fromkeys(_training(scenario)))
+        case StockScenario():
+            return list(_stock(scenario))
+        case LifecycleScenario(calls=calls) if "leave" in calls:
+            return ["leave"]
+    return []
+
+
+def reason_to_skip(scenario: Scenario, offer: Capabilities, devices: int) -> str:
+    """Say why a target, with this many devices to a rank, cannot play a scenario; nothing if it can."""
+    needed = features_needed(scenario, devices)
+    match scenario:
         case training.TrainingScenario():
             if scenario.tuning not in ("", *offer.tunings):
                 return f"the driver has no tuning {scenario.tuning!r}"
-            needed = list(_training(scenario))
             if offer.features.issuperset(set(needed) - {_IN_STEP}) and any(
                 size % offer.batch_multiple for size in _batch_sizes(scenario)
             ):
@@ -192,15 +212,9 @@ def reason_to_skip(scenario: Scenario, offer: Capabilities, devices: int) -> str
         case StockScenario():
             if scenario.architecture and offer.architectures.get(scenario.architecture) != scenario.model:
                 return f"the driver has no {scenario.model} architecture {scenario.architecture!r}"
-            needed = ["stock", _IN_STEP]
-            if scenario.model == "classifier":
-                needed.append("stock_classifier")
-            if len(scenario.rows) > 1:
-                needed.append("accumulation")
         case LifecycleScenario(calls=calls):
             if not calls or set(calls) - {"leave", *offer.entry_points}:
                 return "the driver declares no such entry points"
-            needed = ["leave"] if "leave" in calls else []
         case SettingScenario(name=name):
             return offer.settings.get(name, "the driver declares no such setting")
-    return next(filter(None, (lacking(feature, offer) for feature in dict.fromkeys(needed))), "")
+    return next(filter(None, (lacking(feature, offer) for feature in needed)), "")

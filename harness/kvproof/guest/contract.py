@@ -194,6 +194,13 @@ class Driver:
         """Declare the kvstore types by name."""
         raise NotImplementedError
 
+    def lack_is_lasting(self, feature: str) -> bool:
+        """Say whether the reason that `KVStore.lacks` gives for a feature holds on any machine and in any release.
+
+        If so, a cell that needs the feature is planned only when it is asked for by name. If not, it is a `skip`.
+        """
+        return False
+
     def preload(self) -> None:
         """Import the framework, once, before the worlds are forked. Start no thread and touch no GPU here."""
 

@@ -1,4 +1,4 @@
-"""The closed list of what a driver can offer. A check that needs an absent feature is skipped."""
+"""The closed list of what a driver can offer. A cell that needs an absent feature is skipped, or not planned."""
 
 from __future__ import annotations
 

@@ -137,9 +137,11 @@ def _declare(driver: Driver, kvstore: KVStore, siblings: Iterable[str]) -> Decla
     for declared, method in (("entry_points", "probe"), ("settings", "setting")):
         if getattr(kvstore, declared) and method not in offered:
             raise ContractError(f"`{declared}` needs the driver's method {features.meaning(method)}")
+    absent = [part for part in features.PARTS if part not in parts and part not in kvstore.lacks]
     return DeclaredKVStore(
         features=sorted(offered - set(kvstore.lacks)),
         lacks=dict(kvstore.lacks),
+        lasting_lacks=[] if kvstore.unavailable else [*absent, *filter(driver.lack_is_lasting, kvstore.lacks)],
         conventions=dict(kvstore.conventions),
         distributed=kvstore.distributed,
         asynchronous=kvstore.asynchronous,

@@ -152,7 +152,9 @@ class _ConfigFiles(Controller):
                 self.worker_input.plans[str(path)] = ""
                 return
             run = begin_run(project=path.parent)
-            self.worker_input.plans[str(path)] = plan = make_plan(load_config(path), request, announce=announce)
+            by_name = bool(self._config.option.keyword) or any("::" in str(each) for each in self._config.args)
+            plan = make_plan(load_config(path), request, announce=announce, every_cell=by_name)
+            self.worker_input.plans[str(path)] = plan
             self.collectors[str(path)] = ResultCollector(plan, run)
         except UsageError as error:
             self.worker_input.plans[str(path)] = printable(str(error))

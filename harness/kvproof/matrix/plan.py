@@ -135,6 +135,32 @@ def _narrow(worlds: Worlds, checks: tuple[str, ...]) -> list[list[Cell]]:
     return [cells for cells in kept if cells]
 
 
+def _applicable(
+    worlds: list[list[Cell]], prepared: Prepared, config: Config, checks: tuple[str, ...]
+) -> list[list[Cell]]:
+    """Leave out the cells that have no meaning on their kvstore, unless they are asked for, or all that a world has."""
+    from kvproof.checks.applicability import Applicability
+
+    if any(not pattern.startswith("!") for pattern in checks):
+        return worlds
+    applies, offers = Applicability().applies, prepared.description.kvstores
+
+    def is_wanted(cell: Cell) -> bool:
+        return applies(cell, offers[cell.world.kvstore]) or any(entry.covers(cell.id) for entry in config.known)
+
+    # The smallest world goes first, since what is learnt from its scenarios holds for the others.
+    return [list(filter(is_wanted, cells)) or cells for cells in reversed(worlds)][::-1]
+
+
+def _unplanned(chosen: dict[str, list[list[Cell]]], planned: dict[str, list[list[Cell]]]) -> Iterator[str]:
+    for name, worlds in chosen.items():
+        if count := sum(map(len, worlds)) - sum(map(len, planned[name])):
+            yield (
+                f"Target {name}: {count} cell(s) need what their kvstore does not have, and were not planned. "
+                "`kvproof doctor` says what, and --check '*' gives each as a skip."
+            )
+
+
 def _share(by_target: dict[str, list[list[Cell]]], shard: tuple[int, int]) -> Iterator[list[Cell]]:
     """Deal each target's worlds out in turn. A target that is broken on one machine moves no other's worlds."""
     index, count = shard
@@ -221,14 +247,21 @@ def _prepare_all(
     return prepared, broken
 
 
-def make_plan(written: Config, request: Request, *, announce: Callable[[str], object] = lambda _: None) -> Plan:
-    """Build and describe the targets, and list their cells. Raises `UsageError` if a name is wrong or none is left."""
+def make_plan(
+    written: Config, request: Request, *, announce: Callable[[str], object] = lambda _: None, every_cell: bool = False
+) -> Plan:
+    """Build and describe the targets, and list their cells. Raises `UsageError` if a name is wrong or none is left.
+
+    `every_cell` keeps those that have no meaning on their kvstore, for a caller that will choose among them by name.
+    """
     config = settle(written, request)
     refuse_absurd_sizes(config, request)
-    return lay_out(config, request, *_prepare_all(config.targets, config.folder, announce))
+    return lay_out(config, request, *_prepare_all(config.targets, config.folder, announce), every_cell=every_cell)
 
 
-def lay_out(config: Config, request: Request, prepared: dict[str, Prepared], broken: dict[str, str]) -> Plan:
+def lay_out(
+    config: Config, request: Request, prepared: dict[str, Prepared], broken: dict[str, str], *, every_cell: bool = False
+) -> Plan:
     """List the cells of a settled config, each of whose targets is prepared or broken. Raises as `make_plan` does."""
     spanned = _notebook_worlds(config, request)
     by_target = {NOTEBOOK_TARGET: _narrow(spanned, request.axes.checks)}
@@ -241,6 +274,10 @@ def lay_out(config: Config, request: Request, prepared: dict[str, Prepared], bro
         spanned |= (own := _worlds_of(prepared[name], axes))
         by_target[name] = _narrow(own, axes.checks)
     _vet(config, request, prepared, spanned)
+    chosen = dict(by_target)
+    for spec in () if every_cell else config.targets:
+        if (name := spec.target.name) in prepared:
+            by_target[name] = _applicable(chosen[name], prepared[name], config, _axes_of(spec, config, request).checks)
     cell_ids = [cell.id for worlds in by_target.values() for cells in worlds for cell in cells]
     unformed = list(_unformed(config, request, prepared))
     if not cell_ids:
@@ -249,7 +286,7 @@ def lay_out(config: Config, request: Request, prepared: dict[str, Prepared], bro
 
     left_out = _unavailable(config, request, prepared)
     notes = [f"{target}/{kvstore} was left out: {reason}" for (target, kvstore), reason in left_out.items()]
-    notes += unformed
+    notes += [*unformed, *_unplanned(chosen, by_target)]
     notes += [] if broken else _unreached(config, request, by_target)
 
     def share(shard: tuple[int, int]) -> list[list[Cell]]:

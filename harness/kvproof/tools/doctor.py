@@ -11,6 +11,7 @@ from kvproof.config.matrix import Config
 from kvproof.config.targets import TargetSpec, is_file_name
 from kvproof.execution.environments import cache_folder
 from kvproof.execution.machine import describe_machine
+from kvproof.guest import features
 from kvproof.guest.cuda import CPU
 from kvproof.matrix import notebook_gpus
 from kvproof.matrix.plan import lay_out, refuse_absurd_sizes
@@ -21,6 +22,7 @@ from kvproof.model.errors import CannotTell, UsageError
 from kvproof.model.record import Environment, Result
 from kvproof.report.text import counted
 
+_PLAINEST_CHECKS = ("aggregation.sum", "equivalence.step")
 _EXTRAS = {
     "notebooks": (("nbval", "ipykernel"), "notebooks"),
     "explore": (("hypothesis",), "kvproof explore"),
@@ -106,7 +108,8 @@ def _kvstores(prepared: Prepared, required_gpus: int) -> Iterator[DoctorLine]:
                 continue
             devices = 1 if offer.own_gpus and description.gpus == 1 else 2
             world = WorldKey(prepared.target.name, kvstore, devices, 2 if offer.distributed else 1)
-            results = (runner.run(cell)[0] for cell in cells_of(world, offer))
+            cells = sorted(cells_of(world, offer), key=lambda cell: cell.check not in _PLAINEST_CHECKS)
+            results = (runner.run(cell)[0] for cell in cells)
             skipped = "no check applies"
             for result in results:
                 if result.verdict != "skip":
@@ -117,6 +120,20 @@ def _kvstores(prepared: Prepared, required_gpus: int) -> Iterator[DoctorLine]:
                 continue
             yield _trial(result, required_gpus)
             runner.close_worlds()
+
+
+def _unplanned(prepared: Prepared) -> Iterator[DoctorLine]:
+    """Say what each kvstore type lacks for good, since a run gives no skip that would."""
+    holders: dict[str, list[str]] = {}
+    for kvstore, offer in prepared.description.kvstores.items():
+        unexplained = [part for part in offer.lasting_lacks if part not in offer.lacks]
+        texts = [f"no {features.meaning(part)} are planned, for want of a `{part}`" for part in unexplained]
+        if explained := sorted(set(offer.lasting_lacks) & set(offer.lacks)):
+            texts.append(f"no cell is planned that needs {', '.join(explained)}. --check '*' gives the reasons.")
+        for text in texts:
+            holders.setdefault(text, []).append(kvstore)
+    for text, kvstores in holders.items():
+        yield DoctorLine("limit", textwrap.fill(f"{', '.join(kvstores)}: {text}", 100, break_on_hyphens=False))
 
 
 def _target(
@@ -140,6 +157,7 @@ def _target(
     elif machine.gpus:
         yield DoctorLine("limit", f"it can use none of this machine's GPUs. {description.why_no_gpus or advice}")
     yield from _kvstores(prepared, config.require_gpus)
+    yield from _unplanned(prepared)
     return prepared
 
 
@@ -155,4 +173,4 @@ def diagnose(written: Config, request: Request) -> Iterator[DoctorLine]:
             prepared[spec.target.name] = found
         else:
             broken[spec.target.name] = str(found)
-    lay_out(config, request, prepared, broken)
+    lay_out(config, request, prepared, broken, every_cell=True)

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 
 def pytest_run(*words):
     variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
@@ -31,6 +33,14 @@ def test_a_keyword_narrows_the_run_and_the_record_says_so(project):
     assert pytest_run("-k", "broadcast and d2").returncode == 0
     assert project.verdicts() == {"mine/table/d2/w1/replicas.broadcast[init]": "pass"}
     assert project.record()["run"]["selection"] == "-k 'broadcast and d2'"
+
+
+@pytest.mark.parametrize("words", [("-k", "d2 and stock_loss"), ("kvproof.toml::mine/table/d2/w1::counts.epochs",)])
+def test_a_cell_that_has_no_meaning_gets_its_skip_when_pytest_names_it(project, words):
+    (project.folder / "kvproof.toml").write_text('devices = [2]\n[targets.mine]\ndriver = "kvproof_driver.py"\n')
+    pytest_run(*words)
+
+    assert set(project.verdicts().values()) == {"skip"}
 
 
 def test_pytest_fails_where_every_cell_was_skipped(project):

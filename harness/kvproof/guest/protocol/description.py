@@ -16,6 +16,7 @@ if sys.version_info >= (3, 10):  # only kvproof evaluates the annotations, to ch
 @dataclass(frozen=True)
 class KVStoreFacts:
     lacks: dict[str, str] = field(default_factory=dict)
+    lasting_lacks: Sequence[str] = ()  # the parts that it does not have, and the `lacks` that its driver calls lasting
     distributed: bool = False
     asynchronous: bool = False
     process_per_device: bool = False

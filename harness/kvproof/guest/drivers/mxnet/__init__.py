@@ -45,6 +45,9 @@ class MXNetDriver(Driver):
         offers: Mapping[str, KVStore] = _part("offers").declare(launched=self.launched)
         return offers
 
+    def lack_is_lasting(self, feature: str) -> bool:
+        return feature not in _part("offers").LATER_VERBS
+
     def gpus(self) -> int:
         return int(_part("arrays").count_gpus())
 

@@ -26,6 +26,7 @@ _LACKS = {
     "run_out": "MXNet needs the same number of steps from every worker",
     "skip_nonfinite": "MXNet skips updates only under its mixed-precision mode, which rewrites operators for good",
 }
+LATER_VERBS = ("pushpull", "broadcast")  # older releases lack them
 _UNCOMPRESSED = "MXNet compresses only on device and distributed stores"
 _NCCL_LACKS = {
     **dict.fromkeys(("sparse", "sparse_array"), "MXNet's nccl store refuses sparse arrays"),
@@ -39,7 +40,7 @@ _DISTRIBUTED_LACKS = {
 
 def _lacks(name: str) -> dict[str, str]:
     lacks = dict(_LACKS)
-    for verb in ("pushpull", "broadcast"):
+    for verb in LATER_VERBS:
         if not hasattr(mx.kv.KVStore, verb):
             lacks[verb] = f"this release has no KVStore.{verb}"
     if "dist" in name:

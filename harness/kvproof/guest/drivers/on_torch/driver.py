@@ -69,6 +69,9 @@ class LibraryDriver(Driver):
     def preload(self) -> None:
         import torch._dynamo  # noqa: F401  # every optimizer imports it on first use
 
+    def lack_is_lasting(self, feature: str) -> bool:
+        return not job.lacks_on_these_gpus(feature)
+
     def gpus(self) -> int:
         return release.count_gpus()
 

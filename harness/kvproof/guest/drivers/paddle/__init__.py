@@ -41,6 +41,9 @@ class Paddle(Driver):
         offers: Mapping[str, KVStore] = _part("offers").declare()
         return offers
 
+    def lack_is_lasting(self, feature: str) -> bool:
+        return feature not in _part("offers").ON_SOME_MACHINES
+
     def gpus(self) -> int:
         return int(_part("job").count_gpus())
 

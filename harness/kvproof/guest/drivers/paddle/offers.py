@@ -30,6 +30,8 @@ _NO_KERNELS = dict.fromkeys(
     ("float16", "bfloat16"),
     "the driver keeps to what works on the CPU too, where Paddle lacks the 16-bit kernels to train",
 )
+# Paddle has each of these on the CPU alone, or on GPUs alone.
+ON_SOME_MACHINES = (*_ON_NCCL, *_NO_KERNELS, "sparse", "sparse_array", "skip_nonfinite")
 _CONVENTIONS = {"momentum": "buffer", "adam_epsilon": "corrected", "padding": "replicas", "drop_last": "padded"}
 
 

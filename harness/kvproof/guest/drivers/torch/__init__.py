@@ -100,6 +100,9 @@ class Torch(Driver):
             fsdp2 = replace(fsdp2, lacks={**lacks, "trainer": obstacle})
         return {"collectives": all_reduce, "two_phase": two_phase, "ddp": ddp, "zero": zero, "fsdp2": fsdp2}
 
+    def lack_is_lasting(self, feature: str) -> bool:
+        return feature != "trainer" and not job.lacks_on_these_gpus(feature)  # FSDP2 depends on the release
+
     def gpus(self) -> int:
         return release.count_gpus()
 

@@ -89,3 +89,7 @@ def join(world: World, *, launched: bool = False) -> int:
     if dist.get_backend() == "nccl":  # it connects at its first collective, which can outlast a scenario's deadline
         dist.all_reduce(torch.zeros(1, device=device(world)))
     return int(dist.get_world_size())
+
+
+def lacks_on_these_gpus(feature: str) -> bool:
+    return feature in ON_GPUS and bool(torch.cuda.is_available())
