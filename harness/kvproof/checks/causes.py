@@ -79,6 +79,7 @@ SCRIPT_FAILURES = {
     },
     "replicas.start": {
         "start-apart": "Weights or buffers differ between ranks before the first step.",
+        "shards-alike": "Different shards or experts start with the same values, where one device's differ.",
     },
     "replicas.drift": {
         "weights-drift": "The ranks' weights diverge.",
@@ -121,6 +122,7 @@ SCRIPT_FAILURES = {
     "data.coverage": {
         "samples-repeated": "An epoch repeats samples, beyond padding.",
         "samples-dropped": "An epoch leaves out samples, beyond a dropped last batch.",
+        "batches-apart": "Ranks that compute one forward pass between them read different batches.",
     },
     "data.order": {
         "same-order": "A shuffled order repeats in the next epoch.",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kvproof.guest.protocol import Message
 
-AXES = ("pipeline", "data", "shard", "expert", "tensor")
+AXES = ("pipeline", "data", "shard", "expert", "context", "tensor")
 READING = ("data", "shard", "expert")  # along the other axes, devices work on the same batch
 REST = -1  # in place of an axis's length: all the devices that the other axes leave
 
@@ -22,9 +22,11 @@ class Layout(Message):
     pipeline: int = 1  # each holds some of the layers
     expert: int = 1  # each holds some of the experts, and the same other weights
     order: Sequence[str] = AXES
+    context: int = 1  # each holds the same weights, and computes with a part of every sample
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "order", tuple(self.order))
+        unnamed = ("context",) if "context" not in self.order and self.context == 1 else ()
+        object.__setattr__(self, "order", (*self.order, *unnamed))
         if sorted(self.order) != sorted(AXES) or min(map(self.length, AXES)) < 1:
             raise ValueError(f"a layout has the axes {', '.join(AXES)}, each once and at least 1 long")
 

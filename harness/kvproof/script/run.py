@@ -11,12 +11,13 @@ from kvproof.archive.evidence import write_evidence
 from kvproof.config.script import MAX_STEPS
 from kvproof.execution.machine import begin_run
 from kvproof.guest.protocol.script import Change
+from kvproof.guest.protocol.shards import Holdings
 from kvproof.model.record import Result, RunRecord, TargetEnvironment
 from kvproof.model.storage import digest
 from kvproof.script import event_log
 from kvproof.script.event_log import EventLog
 from kvproof.script.interpreter import Interpreter
-from kvproof.script.judges import completion, schedule
+from kvproof.script.judges import completion, schedule, split_difference
 from kvproof.script.judges.finding import NeedsPatience, NeedsRankReplays, Outcome
 from kvproof.script.judges.lives import NeedsLife
 from kvproof.script.judges.loss_scaling import NeedsScalerProbe
@@ -24,6 +25,8 @@ from kvproof.script.judges.short_runs import NeedsShortRun
 from kvproof.script.progress import Progress
 from kvproof.script.request import Request
 from kvproof.script.runner import ScriptRunner
+from kvproof.script.sharding import layouts
+from kvproof.script.sharding.survey import NotUnderstood
 from kvproof.script.trial import Trial
 from kvproof.script.verdicts import COMPLETION, JUDGES, Subject, Verdicts, consult, stops_the_rest
 
@@ -35,6 +38,21 @@ _ON_CARDS = (
     "Collectives went through the host, over gloo, and each ended before its call returned. "
     "So NCCL was not run, and a missing wait() would not be seen."
 )
+
+
+def _run_as_split(runner: ScriptRunner, first: Trial) -> Trial:
+    """The first run shows how the ranks share out the work. If they are no replicas, they run again, knowing that."""
+    holdings = [event for rank in first.ranks for event in rank.of(Holdings)[:1]]
+    try:
+        splits = layouts.splits(first)
+    except NotUnderstood as reason:
+        return replace(first, not_understood=str(reason), holdings=holdings)
+    trials = [replace(first, split=splits[0])] if not splits[0].computes_apart else []
+    for split in splits if not trials else ():
+        trials.append(runner.run_trial(first.devices, first.baseline, split))
+        if split_difference.confirms(trials[-1]):
+            return replace(trials[-1], holdings=holdings)
+    return replace(trials[0], holdings=holdings if len(holdings) == first.devices else [])
 
 
 def _judge(runner: ScriptRunner, trial: Trial) -> dict[str, list[Outcome]]:
@@ -66,11 +84,11 @@ def _judge(runner: ScriptRunner, trial: Trial) -> dict[str, list[Outcome]]:
         try:
             outcomes[check] = consult_with_more_runs(check)
         except NeedsRankReplays:
-            trial.reruns[check] = runner.run_trial(trial.devices, trial.baseline, rank_replays=True)
+            trial.reruns[check] = runner.run_trial(trial.devices, trial.baseline, trial.split, rank_replays=True)
             outcomes[check] = consult(check, trial)
         except NeedsPatience:
             baseline = runner.run_baseline(trial.steps, patient=True)
-            trial.reruns[check] = runner.run_trial(trial.devices, baseline, patient=True)
+            trial.reruns[check] = runner.run_trial(trial.devices, baseline, trial.split, patient=True)
             outcomes[check] = consult(check, trial)
     return outcomes
 
@@ -111,7 +129,7 @@ def run_checks(
     baseline = runner.find_baseline()
     for devices in request.devices:
         began = time.monotonic()
-        trial = runner.run_trial(devices, baseline)
+        trial = _run_as_split(runner, runner.run_trial(devices, baseline))
         subject = Subject(request.name, request.replay_command(devices), request.intended)
         verdicts = Verdicts(_judge(runner, trial), trial, subject)
         baseline, each_s = trial.baseline, round((time.monotonic() - began) / len(verdicts.results), 3)

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from kvproof.execution.message_router import Delivery
 from kvproof.execution.removal import remove_tree
+from kvproof.guest.layout import Layout
 from kvproof.guest.protocol.script import Change, Imported, Plan
+from kvproof.guest.protocol.shards import Split
 from kvproof.script import launch, old_checkpoints
 from kvproof.script.interpreter import Interpreter
 from kvproof.script.job import Job
@@ -21,12 +23,14 @@ from kvproof.script.progress import Progress
 from kvproof.script.reach import Reach
 from kvproof.script.recording import Trace
 from kvproof.script.request import Request
+from kvproof.script.sharding.assembly import assembled
 from kvproof.script.trial import ShortRun, Trial
 
 _SHORT_RUN_SHARE = 1 / 40  # of the deadline
 _STEPS_AFTER_OVERFLOW = 8  # at most; the probe ends itself two iterations after it
 _TICK_S = 0.1  # the longest wait for a message, before the clocks are looked at
 _DEVICES = "{devices}"
+_NO_LIVES = "long runs are not made of ranks that split the model's computation"
 _JOINED, _PERTURBED = "joined-replay", "perturbed-replay"
 
 
@@ -95,12 +99,21 @@ class ScriptRunner:
         plan = replace(plan, listing_s=0, rescale_after=rescale_after, overflow_at=overflow_at)
         return self._play("another loss scale, and an overflow on one rank", [plan])[plan.name]
 
-    def run_trial(self, devices: int, baseline: Trace, *, rank_replays: bool = False, patient: bool = False) -> Trial:
-        """Run the ranks, with the replays beside them."""
-        ranks = replace(self._plan("ranks", "rank"), world=devices, patient=patient)
+    def run_trial(
+        self,
+        devices: int,
+        baseline: Trace,
+        split: Split | None = None,
+        *,
+        rank_replays: bool = False,
+        patient: bool = False,
+    ) -> Trial:
+        """Run the ranks, with the replays beside them. With no `split`, they are taken for replicas."""
+        split = split or Split(Layout(data=devices))
+        ranks = replace(self._plan("ranks", "rank"), world=devices, patient=patient, split=split)
         if rank_replays:
             ranks = replace(ranks, listing_s=0, detail=True)
-        replays = [] if patient else self._replays(devices, baseline, of_each_rank=rank_replays)
+        replays = [] if patient else self._replays(split, baseline, of_each_rank=rank_replays)
         purpose = "reading more samples" if patient else f"with {len(replays)} replays"
         try:
             traces = self._play(f"ranks on {devices} devices, {purpose}", [ranks, *replays])
@@ -109,7 +122,7 @@ class ScriptRunner:
             if not baseline.steps and self._launch_one == "ranks":  # it may train in a child that joins no group
                 self._launch_one = "script"
                 baseline = self.find_baseline()
-            return self.run_trial(devices, baseline, rank_replays=rank_replays, patient=patient)
+            return self.run_trial(devices, baseline, split, rank_replays=rank_replays, patient=patient)
         replayed = [traces[plan.name][0] for plan in replays] or [Trace(), Trace()]
         return Trial(
             steps=self._request.steps,
@@ -121,7 +134,8 @@ class ScriptRunner:
             mirrored=not baseline.steps,
             declared_epochs=self._request.epochs,
             patient=patient,
-            no_lives=self._why_no_lives(),
+            no_lives=self._why_no_lives() or _NO_LIVES * split.computes_apart,
+            split=split,
             resume_with=shlex.split(self._request.resume_with),
         )
 
@@ -154,14 +168,15 @@ class ScriptRunner:
             folder.mkdir()
         return str(folder)
 
-    def _replays(self, devices: int, baseline: Trace, *, of_each_rank: bool) -> list[Plan]:
+    def _replays(self, split: Split, baseline: Trace, *, of_each_rank: bool) -> list[Plan]:
         """A script that refuses one device gets a whole job for each replay, whose ranks are all fed alike."""
-        plan = replace(self._plan(_JOINED, "replay"), world=1 if baseline.steps else devices, listing_s=0)
+        plan = replace(self._plan(_JOINED, "replay"), world=1 if baseline.steps else split.layout.devices, listing_s=0)
+        plan = replace(plan, split=split)
         micro_batches = baseline.steps[0].micro if baseline.steps else 0
-        joined = replace(plan, replayed=list(range(devices)), baseline_micro_batches=micro_batches)
+        joined = replace(plan, replayed=split.readers, baseline_micro_batches=micro_batches)
         replays = [joined, replace(joined, name=_PERTURBED, perturb=True)]
         if of_each_rank:
-            replays += [replace(plan, name=f"rank{n}-replay", replayed=[n], detail=True) for n in range(devices)]
+            replays += [replace(plan, name=f"rank{n}-replay", replayed=[n], detail=True) for n in split.readers]
         return replays
 
     def _plan(self, name: str, role: str) -> Plan:
@@ -255,6 +270,8 @@ class ScriptRunner:
             raise
         _deliver(self._interpreter.end_run(), locksteps)
         traces = {job.plan.name: job.finish(self._interpreter.protection, self._changes(job.plan)) for job in jobs}
+        for plan in plans:
+            traces[plan.name] = assembled(traces[plan.name], lends=plan.role == "rank" and bool(plan.split.places))
         self._imports = [name for event in traces[plans[0].name][0].of(Imported) for name in event.modules]
         remove_tree(folder)
         return traces

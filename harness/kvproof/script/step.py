@@ -61,6 +61,7 @@ class Step(Struct, kw_only=True):
     cards: list[str] = []
     micro_expected: int = 0
     overflowed: bool = False
+    drops_out: bool = False
 
     def of(self, kind: type[M]) -> list[M]:
         return [event for event in self.events if isinstance(event, kind)]

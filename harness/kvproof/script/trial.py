@@ -1,9 +1,12 @@
 """The runs of one script that are judged against each other."""
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from kvproof.guest.cuda import CPU
 from kvproof.guest.protocol.epochs import Epoch
+from kvproof.guest.protocol.script import Change
+from kvproof.guest.protocol.shards import Holdings, Split
 from kvproof.script.recording import Step, Trace
 
 
@@ -34,6 +37,26 @@ class Trial(Struct, kw_only=True):
     lives: dict[str, list[Trace]] = {}  # the ranks of each long run, by its name; only made when a judge asks
     no_lives: str = "the event log holds no long run"  # why there can be none, if so
     resume_with: list[str] = []  # the arguments that a restart gets
+    split: Split = field(
+        default_factory=Split
+    )  # if the model is split, the ranks' logs are of the wholes that it makes
+    holdings: list[Holdings] = []  # by rank, under its own names, from the run that showed the split
+    not_understood: str = ""  # why no split was found, although the ranks are no replicas
+    everyone: list[Trace] = []  # all ranks, where `ranks` are only some
+
+    def among(self, ranks: list[int]) -> "Trial":
+        """Return the trial as if it had only these ranks, for a judge that compares those with each other."""
+        return replace(self, ranks=[self.ranks[rank] for rank in ranks], everyone=self.ranks)
+
+    def readers(self, *, last: bool = False) -> "Trial":
+        """Return it with one rank for each batch that is read at a time: of the first stage, or of the last."""
+        if len(self.split.peers(0)) == 1:
+            return self
+        return self.among([self.split.layout.group(rank, "pipeline")[-last] for rank in self.split.readers])
+
+    @property
+    def simulates_cards(self) -> bool:
+        return any("cuda" in change.what for change in self.ranks[0].of(Change))
 
     @property
     def epochs(self) -> list[list[Epoch]]:
@@ -77,7 +100,10 @@ class Trial(Struct, kw_only=True):
     @property
     def first_uneven_step(self) -> int | None:
         """The first step to which the ranks came after unequal numbers of backward passes."""
-        return next((at for at in range(self.together) if len({step.micro for step in self.at(at)}) > 1), None)
+        layout = self.split.layout
+        stages = [0 if self.everyone else layout.index(rank, "pipeline") for rank in range(self.devices)]
+        counts = (set(zip(stages, (step.micro for step in self.at(at)), strict=True)) for at in range(self.together))
+        return next((at for at, each in enumerate(counts) if len(each) > len(set(stages))), None)
 
     def at(self, index: int) -> list[Step]:
         return [rank.steps[index] for rank in self.ranks]

@@ -4,6 +4,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace as replace_fields
+from itertools import chain
 
 import numpy as np
 from msgspec import Struct
@@ -25,6 +26,7 @@ from kvproof.script.judges import (
     late_drift,
     lifecycle,
     order,
+    peers,
     randomness,
     replicas,
     resume,
@@ -40,11 +42,11 @@ COMPLETION = "protocol.completion"
 JUDGES: dict[str, Callable[[Trial], Iterator[Outcome]]] = {
     COMPLETION: cut_epoch.excusing(decisions.naming(completion.judge)),
     "init.once": lifecycle.judge,
-    "replicas.start": replicas.judge_start,
+    "replicas.start": lambda trial: chain(replicas.judge_start(trial), peers.judge_start(trial)),
     "replicas.drift": late_drift.judge,
     "replicas.state": state.judge,
     "equivalence.gradient": decisions.naming(gradient.judge),
-    "equivalence.update": update.judge,
+    "equivalence.update": lambda trial: chain(peers.judge_optimizers(trial), update.judge(trial)),
     "counts.schedule": schedule.judge,
     "data.coverage": data.judge_coverage,
     "data.order": order.judge,

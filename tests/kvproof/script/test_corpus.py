@@ -99,6 +99,8 @@ def test_the_verdict_and_the_cause_are_right(name, spelling, shared, tmp_path):
         else:
             assert not found
             taken = results["protocol.completion"].message.removeprefix("all ranks took ")
+            taken, _, layout = taken.partition(", as ")
+            assert count != 2 or layout == case.get("layout", layout)
             against = "the mean" if case.get("rank_by_rank") else "one device"
             # A count that is written out comes from the replay's own labels, where it was handed the ranks' inputs.
             if spelling == "respelled" and case.get("rank_by_rank_if_respelled"):

@@ -17,6 +17,7 @@ class LoaderBatch(Routine):
     epoch: int = 1  # counted by the passes over that dataset, at that site
     size: int = 0  # 1 where the dataset makes the batches itself
     keys: list[int] = field(default_factory=list)  # in a long run: each sample's place in its dataset, or its digest
+    digest: int = 0  # of its samples
 
 
 @dataclass

@@ -25,6 +25,8 @@ class Forward(Routine):
     on_shards: bool = False  # a layer was called while it held only a part of its weight
     substituted: bool = False  # a replay's own inputs were not the ranks', so it was handed those
     gap: float | None = None  # the distance of a replay's last activations from the ranks'
+    shape: list[int] = field(default_factory=list)  # of its first input that no gradient reaches, if it trains
+    content: int = 0  # the sum of the hashes of that input's elements
 
 
 @dataclass
@@ -43,6 +45,8 @@ class Collective(Routine):
     shape: list[int] = field(default_factory=list)  # of its first tensor
     dtype: str = ""
     of_gradients: bool = False  # its tensor is a weight's gradient, or was computed from some
+    peer: int | None = None  # the other end of a send or a receive
+    content: int = 0  # of what this rank put in; only before the first backward pass
 
 
 @dataclass
@@ -115,3 +119,4 @@ class Update(Message):
     cards: list[str] = field(default_factory=list)  # that held a weight or a result of the backward pass, by UUID
     micro_expected: int = 0  # in a replay, how many micro-batches it takes to use up the ranks' samples
     overflowed: bool = False  # the tape had no room for all that the step consumed
+    drops_out: bool = False  # it drew random numbers for its activations

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from kvproof.guest.protocol import Message
 from kvproof.guest.protocol.control import AboutWorld, Contact, Ready
 from kvproof.guest.protocol.life import Life
+from kvproof.guest.protocol.shards import Split
 
 # By package, the variables that keep it from logging a run.
 TRACKERS_OFF = {
@@ -90,6 +91,7 @@ class Plan(Message):
     position: int = 0  # of its job's rank 0, among the ranks of all the jobs that run together
     variables: dict[str, str] = field(default_factory=dict)  # what a launcher would set
     replayed: list[int] = field(default_factory=list)  # the ranks whose samples a replay is fed
+    split: Split = field(default_factory=Split)  # of the ranks, for them and for their replays
     baseline_micro_batches: int = 0  # in the first step of the script on one device
     perturb: bool = False  # move each weight by one rounding error
     detail: bool = False  # report what each backward pass adds: the rank replays do, and the ranks beside them

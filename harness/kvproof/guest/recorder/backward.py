@@ -13,12 +13,12 @@ from torch import Tensor
 from kvproof.guest.protocol.events import Backward, Clip, Sketches
 from kvproof.guest.protocol.script import Ending
 
-from . import source_lines
+from . import shards, source_lines
 from .hand_updates import HandUpdates
 from .loaders import Loaders
 from .observer import Observer
 from .patching import by_name, wrap
-from .tensors import folded, gradient_sketches, number, raw, tensors_in, unwatched
+from .tensors import folded, number, raw, tensors_in, unwatched
 
 _MOST_BACKWARD_PASSES = 1024  # in one window; a script that makes more is taken never to step
 
@@ -45,6 +45,8 @@ class BackwardPasses:
         observer = self._observer
         if observer.in_backward or not self._tape.listening:
             return original(tensors, *args, **kwargs)
+        if observer.plan.split.places and observer.plan.role == "rank":  # a later stage may have called no model
+            observer.begin_step(())
         event = Backward(source_lines.site(), library=source_lines.calling_library())
         if self._tape.micro >= _MOST_BACKWARD_PASSES:
             self._loaders.list_epochs()
@@ -77,13 +79,14 @@ class BackwardPasses:
         sums: dict[str, Tensor] = {}
 
         def add(name: str, gradient: Tensor | None) -> None:
-            if gradient is not None and not hasattr(gradient, "full_tensor"):
+            if gradient is not None:
                 with unwatched():
                     sums[name] = folded(gradient) + sums.get(name, 0)
 
         with self._tape.paused(), unwatched():
             trained = self._observer.models.trained() if self._observer.plan.detail else {}
-            hooks = [each.register_hook(partial(add, name)) for name, each in trained.items() if each.requires_grad]
+            trained = {name: each for name, each in trained.items() if each.requires_grad and not shards.is_split(each)}
+            hooks = [each.register_hook(partial(add, name)) for name, each in trained.items()]
         try:
             yield
         finally:
@@ -101,5 +104,5 @@ class BackwardPasses:
                 chosen = set(map(id, parameters))
                 clipped = {name: each for name, each in observer.models.trained().items() if id(each) in chosen}
                 limit = number(next(iter([*args, *kwargs.values()]), None))
-                observer.channel.send(Clip(source_lines.site(), limit is not None, gradient_sketches(clipped)))
+                observer.channel.send(Clip(source_lines.site(), limit is not None, shards.gradient_sketches(clipped)))
             return original(parameters, *args, **kwargs)

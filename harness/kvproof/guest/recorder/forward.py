@@ -20,7 +20,7 @@ from .joining import distance
 from .observer import Observer
 from .patching import after_import, wrap
 from .substitution import Substitution, is_data, telling_input
-from .tensors import row_digests, signs, tensors_in, unwatched
+from .tensors import content_of, local, row_digests, signs, tensors_in, unwatched
 from .weights import is_a, is_wrapper
 
 _MOST_OUTPUT_ELEMENTS = 1 << 16
@@ -80,7 +80,7 @@ class Forward(TorchFunctionMode):
             self._note_rows((args, kwargs))
         try:
             output = self._run(original, module, args, kwargs)
-            if trains:
+            if trains and not self._tape.split.computes_apart:
                 self._compare_output()
             return output
         finally:
@@ -91,6 +91,7 @@ class Forward(TorchFunctionMode):
     def _run(self, original: Callable[..., Any], module: Module, args: Any, kwargs: Any) -> Any:
         observer = self._observer
         self._event.on_shards |= _holds_shards(module)
+        observer.layer = observer.models.layers.get(id(module), observer.layer)
         observer.model_depth += 1
         try:
             output = original(module, *args, **kwargs)
@@ -111,6 +112,10 @@ class Forward(TorchFunctionMode):
         event = self._event
         with self._tape.paused(), unwatched():
             first = telling_input(call)
+            given = (each for each in (first, *tensors_in(call)) if each is not None and event.training)
+            data = next((each for each in given if not (each.requires_grad or each.is_nested) and each.dim()), None)
+            if data is not None:
+                event.shape, event.content = list(local(data).shape), content_of(data)
             if first is not None:
                 event.samples = len(first)
                 if not self._tape.replaying and (event.training or self._evaluated_rows < _MOST_ROWS):

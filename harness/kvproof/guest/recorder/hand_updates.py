@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kvproof.guest.protocol.script import Occurrence
 
-from . import source_lines
+from . import shards, source_lines
 from .observer import Observer
 from .tensors import local, state_sketch, unwatched
 
@@ -42,7 +42,7 @@ class HandUpdates:
         """Return the sketches of the loose parameters, and the names of those that nothing but the script moves."""
         self._most_passes, self._overdue = max(self._most_passes, self._tape.micro), {}
         loose = self._models.untrained_among(self._loose) if self._loose else {}
-        sketches = {name: state_sketch(tensor) for name, tensor in loose.items()}
+        sketches = {name: shards.sketch(tensor, of_state=True) for name, tensor in loose.items()}
         moved = [name for name, now in sketches.items() if self._first.setdefault(id(loose[name]), now) != now]
         # An optimizer may hold copies in their place, such as float32 ones, and then it gets their gradients.
         if moved and sum(loose[name].numel() for name in moved) <= self._models.elements_in_no_called_model():

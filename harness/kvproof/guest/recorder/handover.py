@@ -19,10 +19,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from kvproof.guest.protocol.events import Sketches
+from kvproof.guest.protocol.shards import Shard
 
+from . import shards
 from .observer import Observer
 from .tensors import local, number, pickled, random_state, set_random_state, signs, whole
-from .weights import own_part
 
 # The keys that torch's optimizers define and recipes rescale with the batch. Others may hold the world size itself.
 RECIPE = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "alpha", "rho")
@@ -34,7 +35,7 @@ class _Offer:
     """One rank's part. Ranks with equal gradients name one file."""
 
     file: str
-    shapes: dict[str, tuple[int, ...]]  # of the gradients in it
+    shards: dict[str, Shard | None]  # of the gradients in it
     scale: float  # by which a fused optimizer will divide them
     skips: bool  # a loss scaler has told it to
     random_state: tuple[Any, ...]  # for noise that the step draws
@@ -73,27 +74,24 @@ class Handover:
             yield group, [names[id(weight)] for weight in group["params"] if id(weight) in names]
 
     def offer(self, optimizer: Optimizer, weights: dict[str, Tensor], sketches: Sketches) -> None:
-        """Call this on every rank, since a sharded gradient has to be gathered."""
-        gradients = {name: each.grad for name, each in weights.items() if each.grad is not None}
-        content = pickle.dumps([(name, sketches.get(name)) for name in gradients])
+        gradients = {name: shards.part_of(each.grad, each) for name, each in weights.items() if each.grad is not None}
+        content = repr([(name, sketches.get(name), shard) for name, (_, shard) in gradients.items()]).encode()
         name = f"{self._tape.window}.gradient.{hashlib.blake2b(content, digest_size=12).hexdigest()}"
         with contextlib.ExitStack() as stack:
             file = None
             with contextlib.suppress(FileExistsError):
                 file = stack.enter_context((self._folder / name).open("xb")) if self._tape.recording else None
-            for weight, gradient in gradients.items():
-                if file or hasattr(gradient, "full_tensor"):
-                    entry = weight, whole(gradient).cpu()
-                    if file:
-                        file.write(pickled(entry) or b"")
+            for weight, (gradient, shard) in gradients.items():
+                if file:
+                    file.write(pickled((weight, whole(gradient).cpu(), shard)) or b"")
         settings: dict[str, list[dict[str, Any]]] = {}
         for group, names in self._groups():
             own = {key: group[key] for key in RECIPE if key in group and _is_numeric(group[key])}
             for weight in names:
                 settings.setdefault(weight, []).append(own)
-        shapes = {weight: tuple(gradient.shape) for weight, gradient in gradients.items()}
+        places = {weight: shard for weight, (_, shard) in gradients.items()}
         skips = bool(number(getattr(optimizer, "found_inf", None)))
-        self._tape.put_for_step(_KEY, _Offer(name, shapes, _scale(optimizer), skips, random_state(), settings))
+        self._tape.put_for_step(_KEY, _Offer(name, places, _scale(optimizer), skips, random_state(), settings))
 
     def take(self, optimizer: Optimizer, weights: dict[str, Tensor]) -> None:
         offers: list[_Offer] = self._tape.get_for_step(_KEY)
@@ -107,25 +105,19 @@ class Handover:
 
     def _take_gradients(self, offers: list[_Offer], weights: dict[str, Tensor], scale: float) -> None:
         """Each weight gets the mean over the ranks that have a gradient for it. One tensor is in memory at a time."""
-        holders = collections.Counter(name for offer in offers for name in offer.shapes)
-        unlike = {
-            name
-            for offer in offers
-            for name, shape in offer.shapes.items()
-            if name not in weights or shape != tuple(weights[name].shape)
-        }
+        holders = collections.Counter(held for offer in offers for held in offer.shards.items())
         begun: set[str] = set()
         for position, (file, ranks) in enumerate(collections.Counter(offer.file for offer in offers).items()):
             factor = ranks * scale / next(offer.scale for offer in offers if offer.file == file)
             with contextlib.suppress(FileNotFoundError), (self._folder / file).open("rb") as stream:
                 while stream.peek(1):
-                    name, given = pickle.load(stream)
-                    if name not in unlike:
-                        given *= factor / holders[name]
+                    name, given, shard = pickle.load(stream)
+                    if name in weights and shards.fits(given, shard, weights[name]):
+                        given *= factor / holders[name, shard]
                         if self._observer.plan.perturb and given.dtype in (torch.float32, torch.float64):
                             moves = signs(given.numel(), shift=1 + position + self._tape.window)
                             given += given * moves.to(given.dtype).view(given.shape) * torch.finfo(given.dtype).eps
-                        _set_gradient(weights[name], given, add=name in begun)
+                        _set_gradient(weights[name], given, shard, add=name in begun)
                         begun.add(name)
 
     def _take_settings(self, offers: list[_Offer]) -> None:
@@ -152,17 +144,16 @@ def _differ(own: Any, other: Any) -> bool:
     return number(own) != number(other)
 
 
-def _set_gradient(weight: Tensor, given: Tensor, *, add: bool) -> None:
+def _set_gradient(weight: Tensor, given: Tensor, shard: Shard | None, *, add: bool) -> None:
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)
+    if shard and weight.grad.layout != torch.strided:
+        return
     if weight.grad.layout != torch.strided:
         own = weight.grad.coalesce()
         sparse = given.to(own.device, own.dtype).sparse_mask(own)
         weight.grad = own + sparse if add else sparse
         return
-    target = local(weight.grad).data
-    source = own_part(given, weight.grad).to(target.device, target.dtype)
-    if add:
-        target.add_(source)
-    elif not torch.equal(target, source):
-        target.copy_(source)
+    if shard and not add:
+        local(weight.grad).data.zero_()
+    shards.write(weight.grad, given, shard, weight, add=add or shard is not None)

@@ -32,6 +32,16 @@ def batch_dimension(pieces: Sequence[Tensor], shape: Sequence[int]) -> int | Non
     return None
 
 
+def of_peers(pieces: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    """Join what ranks that work on one batch held. Each has all of it, or a part along some dimension."""
+    if len({piece.dim() for piece in pieces} | {len(shape)}) == 1 and len(pieces) > 1:
+        for dimension in reversed(range(1, len(shape))):
+            rest = {(*piece.shape[:dimension], *piece.shape[dimension + 1 :]) for piece in pieces}
+            if len(rest) == 1 and sum(piece.shape[dimension] for piece in pieces) == shape[dimension]:
+                return torch.cat(list(pieces), dimension)
+    return pieces[0]
+
+
 @dataclass(frozen=True)
 class Arrangement:
     """Where the ranks' rows lie in one device's tensor. By default they are end to end, and padded on the right."""

@@ -201,7 +201,7 @@ class Loaders:
         if parcel is None:
             raise StopIteration
         if recorded is None:
-            event = LoaderBatch(*epoch.source, size=len(parcel.digests))
+            event = LoaderBatch(*epoch.source, size=len(parcel.digests), digest=hash(tuple(parcel.digests)))
             for listener in self.on_batch:
                 listener(epoch, parcel, event)
             self._observer.channel.send(event)

@@ -12,12 +12,12 @@ from torch import Tensor
 from kvproof.guest.protocol.events import Routine, Sketches
 from kvproof.guest.protocol.script import Plan
 
-from . import cards, memory
+from . import cards, memory, shards
 from .channel import Channel
 from .joining import Arrangement
 from .loss_terms import LossTerms
 from .tape import Reader, Tape, Writer
-from .tensors import address, dtype_name, state_sketch, unwatched
+from .tensors import address, dtype_name, unwatched
 from .weights import Models
 
 _PRECISIONS = (torch.float16, torch.bfloat16, torch.float32)
@@ -37,6 +37,8 @@ class Window:
     frozen: dict[int, bytes] = field(default_factory=dict)  # by id, the sketches of weights before the first step
     gradients: set[int] = field(default_factory=set)  # the addresses of gradients, and of what was made from them
     events: int = 0
+    drops_out: bool = False
+    computed_over: set[tuple[int, ...]] = field(default_factory=set)  # the groups that split a layer's DTensor
 
 
 class Observer:
@@ -46,14 +48,17 @@ class Observer:
         self.channel = Channel(plan)
         self.tape = Tape()
         if plan.role == "rank":
-            self.tape = Writer(folder / "tape", plan.rank, self.channel)
+            self.tape = Writer(folder / "tape", plan.rank, self.channel, plan.split)
         elif plan.role == "replay":
-            self.tape = Reader(folder / "tape", plan.replayed, plan.baseline_micro_batches, self.channel)
-        self.models = Models()
+            self.tape = Reader(folder / "tape", plan.replayed, plan.baseline_micro_batches, self.channel, plan.split)
+        is_placed = plan.role == "rank" and bool(plan.split.places)
+        self.models = Models(lambda: plan.split.places[self.plan.rank] if is_placed else None)
+        shards.report_to(self.channel.send)
         self.window = Window()
         self.loss_terms = LossTerms()
         self.arrangement = Arrangement()  # of the ranks' rows, in the model that a replay is calling
         self.model_depth = 0
+        self.layer = ""  # the name of the first weight of the last layer that was called
         self.in_backward = False
         self.evaluations = 0  # calls of a model that cannot lead to a gradient
         self.trainings = 0
@@ -115,14 +120,16 @@ class Observer:
                     look()
                 if tape.window == 0 and memory.is_large(self.models.state().values()):
                     memory.return_freed_blocks()
-                if isinstance(tape, Writer) and tape.recording and (self.plan.rank == 0 or self._is_sharded()):
-                    tape.put_weights(self.models.snapshot())
+                if isinstance(tape, Writer) and tape.recording:
+                    tape.is_split = self.models.is_split()
+                    if self.plan.rank == 0 or tape.is_split:
+                        tape.put_weights(self.models.snapshot(self.plan.rank))
                 if tape.recording and tape.window == 0:  # a forward pass may rightly move them apart
                     fixed = self.models.fixed().items()
                     buffers = {name: each for name, each in fixed if not isinstance(each, torch.nn.Parameter)}
-                    self.window.buffers = {name: state_sketch(each) for name, each in buffers.items()}
+                    self.window.buffers = {name: shards.sketch(each, of_state=True) for name, each in buffers.items()}
                     frozen = [each for name, each in (*fixed, *self.models.idle().items()) if name not in buffers]
-                    self.window.frozen = {id(each): state_sketch(each) for each in frozen}
+                    self.window.frozen = {id(each): shards.sketch(each, of_state=True) for each in frozen}
                 self.take_weights()
                 for hand_over in self.after_weights:
                     hand_over()
@@ -134,6 +141,3 @@ class Observer:
         """Just after a step, the script has yet to bring the rest of its state up to date."""
         if isinstance(self.tape, Reader):
             self.models.restore(self.tape.get_weights(), perturb=self.plan.perturb, trained_only=trained_only)
-
-    def _is_sharded(self) -> bool:
-        return any(hasattr(tensor, "full_tensor") for tensor in self.models.state().values())

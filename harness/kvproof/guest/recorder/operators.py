@@ -16,8 +16,10 @@ from kvproof.guest.protocol.events import Collective
 
 from . import source_lines
 from .draws import RandomDraws
+from .inventory import groups_of_shards
+from .joining import of_peers
 from .observer import Observer
-from .tensors import dtype_name, tensors_in
+from .tensors import content_of, dtype_name, tensors_in, unwatched
 
 _MOST_DRAWN_ELEMENTS = 1 << 27
 
@@ -79,13 +81,16 @@ class Operators(TorchDispatchMode):
             name = str(operator).split(".")[1]
             if observer.inside_step:  # the tape is at the next step already, and the generators were aligned instead
                 return result
-            key = self._tape.key("draw", name, source_lines.site(), torch.is_grad_enabled())
+            observer.window.drops_out |= bool(observer.model_depth) or "dropout" in name or name == "bernoulli_"
+            layer = observer.layer if observer.model_depth and not self._tape.by_micro else ""
+            key = self._tape.key("draw", name, source_lines.site(), torch.is_grad_enabled(), layer)
+            own = getattr(result, "_local_tensor", result)
             with self._tape.paused():
                 if name == "native_dropout":
-                    self._follow(key, name, result[1])
+                    self._follow(key, name, getattr(result[1], "_local_tensor", result[1]))
                     result[0].copy_(args[0] * result[1] / (1 - args[1]) if args[2] and args[1] < 1 else result[0])
-                elif type(result) is Tensor and not result.is_meta:
-                    self._follow(key, name, result)
+                elif type(own) is Tensor and not own.is_meta:
+                    self._follow(key, name, own)
         return result
 
     def _writes_a_gradient(self, operator: Any, arguments: Any) -> bool:
@@ -107,7 +112,12 @@ class Operators(TorchDispatchMode):
         """Note which weights the first step computes with, and what the script computes from gradients."""
         observer = self._observer
         if observer.model_depth and not self._tape.window:
-            observer.models.note_use(tensors_in(arguments, depth=2))
+            tensors = tensors_in(arguments, depth=2)
+            observer.models.note_use(tensors)
+            for weight in tensors if torch.is_grad_enabled() else ():  # FSDP gathers its own with no gradient
+                if isinstance(weight, torch.nn.Parameter) and hasattr(weight, "placements"):
+                    with self._tape.paused(), unwatched():
+                        observer.window.computed_over.update(map(tuple, groups_of_shards(weight)))
         if observer.model_depth or not observer.window.gradients or not isinstance(result, Tensor):
             return
         if result.numel() > 1 and any(map(observer.is_gradient, tensors_in(arguments, depth=2))):
@@ -126,6 +136,11 @@ class Operators(TorchDispatchMode):
             event.of_gradients = observer.is_gradient(tensor)
             if "reduce" in name and tensor.numel() > 1 and (observer.in_backward or event.of_gradients):
                 observer.note_precision(tensor)
+        if name in ("send", "recv") and event.group:
+            event.peer = event.group[args[2]]
+        if observer.plan.role == "rank" and observer.active and not (self._tape.window or self._tape.micro):
+            with self._tape.paused(), unwatched():
+                event.content = sum(map(content_of, tensors_in(args, depth=3)[-1:])) if name != "recv" else 0
         observer.log(event)
 
     def _follow(self, key: Any, name: str, drawn: Tensor) -> None:
@@ -134,7 +149,7 @@ class Operators(TorchDispatchMode):
             return
         if self._tape.recording:
             self._tape.put(key, drawn.bool() if name.startswith("bernoulli") else drawn)
-        pieces = self._tape.get(key)
+        pieces = [of_peers(each, drawn.shape) for each in self._tape.get_of_peers(key)]
         if not pieces:
             return
         if all(piece.shape == drawn.shape for piece in pieces):  # one draw for the whole batch

@@ -36,6 +36,7 @@ from .endings import Endings
 from .forward import Forward
 from .groups import Groups
 from .heartbeat import Heartbeat
+from .inventory import Inventory
 from .kept_state import KeptState
 from .loaders import Loaders
 from .membership import Membership, is_helper
@@ -66,6 +67,7 @@ class _Recorder:
         Steps(observer, loaders)
         Schedules(observer, loaders)
         KeptState(observer)
+        Inventory(observer)
         self.membership = Membership(observer, self._on_joining)
         Groups(observer, self.membership)
         self._children = Children(observer)

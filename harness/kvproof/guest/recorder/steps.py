@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from kvproof.guest.protocol.events import Sketches, Update
 from kvproof.guest.protocol.script import Ending, Occurrence
 
-from . import source_lines
+from . import shards, source_lines
 from .backward import BackwardPasses
 from .hand_updates import HandUpdates
 from .loaders import Loaders
@@ -21,7 +21,7 @@ from .observer import Observer, Window
 from .patching import after_import, wrap
 from .scalers import Scalers, scaler_owner
 from .tape import Reader
-from .tensors import dtype_name, gradient_sketches, number, state_sketch, unwatched, whole
+from .tensors import dtype_name, number, unwatched, whole
 from .updates import Updates
 from .weights import is_narrow_weight
 
@@ -29,7 +29,7 @@ _HARMLESS_SCALE = 2.0**32  # a smaller one overflows no sound gradient in float3
 
 
 def _sketches(tensors: dict[str, Tensor]) -> Sketches:
-    return {name: state_sketch(tensor) for name, tensor in tensors.items()}
+    return {name: shards.sketch(tensor, of_state=True) for name, tensor in tensors.items()}
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -141,7 +141,7 @@ class Steps:
                 report_on(optimizer)
             update.differentiated, update.undefined = window.differentiated, window.undefined
             update.precision, update.cards, update.loss_scale = window.precision, window.cards, window.loss_scale
-            update.buffers, update.overflowed = window.buffers, tape.overflowed
+            update.buffers, update.overflowed, update.drops_out = window.buffers, tape.overflowed, window.drops_out
             if isinstance(tape, Reader):
                 update.micro_expected = tape.micro_expected
             self._updates.begin(optimizer, update.gradient)
@@ -158,7 +158,7 @@ class Steps:
             self._note_skipped_gradient(optimizer)
         if self._tape.window == 0:
             self._narrow_weights = any(map(is_narrow_weight, observer.models.state().values()))
-        update.gradient = gradient_sketches(parameters, scale=1 / (scale or 1.0))
+        update.gradient = shards.gradient_sketches(parameters, scale=1 / (scale or 1.0))
         update.scaler_skips = bool(number(getattr(optimizer, "found_inf", None)))
         update.dtypes = sorted(set(map(dtype_name, parameters.values())))
         update.narrow_weights = self._narrow_weights or any(map(is_narrow_weight, parameters.values()))
@@ -168,11 +168,12 @@ class Steps:
     def _measure_replica(self, optimizer: Optimizer, update: Update) -> None:
         models = self._observer.models
         parameters = models.trained(optimizer)
-        state = {
-            f"{key} of {name}": value if isinstance(value, Tensor) else torch.tensor(value)
+        update.state = {
+            f"{key} of {name}": shards.sketch(torch.as_tensor(value), tensor, of_state=True)
             for name, tensor in parameters.items()
             for key, value in optimizer.state.get(tensor, {}).items()
             if isinstance(value, (Tensor, int, float))
+            if not shards.found_for(tensor) or torch.as_tensor(value).shape == tensor.shape  # else it has no place
         }
         fixed: dict[str, Tensor] = {
             n: each for n, each in models.fixed().items() if isinstance(each, torch.nn.Parameter)
@@ -183,7 +184,6 @@ class Steps:
         used = {name: each for name, each in fixed.items() if self._tape.window == 0 and models.is_used(each)}
         loose, update.updated_by_hand = self._hand_updates.at_step()
         early = self._observer.window.frozen  # a forward pass may have updated them since, as it does a codebook
-        at_start = {name: early.get(id(each)) or state_sketch(each) for name, each in used.items()}
+        at_start = {name: early.get(id(each)) or shards.sketch(each, of_state=True) for name, each in used.items()}
         update.weights = {**at_start, **_sketches({**parameters, **shared_out}), **loose}
         update.unused_weights = _sketches({name: each for name, each in fixed.items() if not models.is_used(each)})
-        update.state = _sketches(state)

@@ -65,11 +65,15 @@ class Substitution:
         self._inner_inputs = 0
         self._rows = 0  # of the last input that was looked up
         self._normalising = False  # torch hands the wrapper of batch norm to the function modes, which call it again
+        # Ranks that split the model compute with parts of their data, which are no stand-ins for one device's.
+        self._split = observer.plan.split
         wrap(torch.nn.functional, "batch_norm", self._batch_norm)
         wrap(distributed_c10d, "all_reduce", self._all_reduce, distributed)
 
     def enter(self, place: str, call: Any) -> tuple[Any, bool]:
         """Record a model's inputs, or return them as the ranks had them. Say too whether any were replaced."""
+        if not self._split.same_inputs:
+            return call, False
         tape, key = self._tape, self._tape.key("inputs", place)
         with tape.paused(), unwatched():
             inputs = [tensor for tensor in tensors_in(call) if is_data(tensor)]
@@ -138,7 +142,8 @@ class Substitution:
                 tape.put(key, [tensor if len(tensor) in sizes else None for tensor in data])
             columns = [(own, pieces) for own, *pieces in zip(data, *tape.get(key)) if pieces]
             columns = [(own, pieces) for own, pieces in columns if all(piece is not None for piece in pieces)]
-            *earlier, last = self._attempts(columns, site) if columns else [{}]
+            is_own = self._split.computes_apart and not self._substituted_in
+            *earlier, last = self._attempts(columns, site) if columns and not is_own else [{}]
         for stand_ins in earlier:
             with contextlib.suppress(RuntimeError, ValueError, IndexError):  # the shapes do not fit
                 args, kwargs = replaced(call, stand_ins)
@@ -197,6 +202,7 @@ class Substitution:
         work, tensor = original(*args, **kwargs), call["tensor"]
         sums = call.get("op", distributed.ReduceOp.SUM) == distributed.ReduceOp.SUM and work is None
         counts = not (self._observer.in_backward or self._observer.inside_step or self._observer.is_gradient(tensor))
+        counts &= len(self._split.peers(0)) == 1
         if sums and counts and self._observer.active and tensor.numel() <= _MOST_COUNTS and not tensor.requires_grad:
             key = tape.key("count", source_lines.site())
             with tape.paused(), unwatched():

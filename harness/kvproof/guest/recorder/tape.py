@@ -12,12 +12,14 @@ import contextlib
 import os
 import pickle
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Optional, Tuple
 
 from torch import Tensor
+
+from kvproof.guest.protocol.shards import Shard, Split
 
 from .channel import Channel
 from .tensors import foreign_random_state, pickled, random_state, set_random_state
@@ -34,10 +36,18 @@ class _Window:
     events: dict[tuple[int, Key], bytes]  # by micro-batch and key
     batches: dict[Key, list[Parts | None]]
     micro: int
+    is_split: bool = False  # other ranks than the first have weights to give
 
 
-def _dump_one_by_one(weights: dict[str, Tensor], file: BinaryIO) -> None:
-    for named in weights.items():
+def _merged(peers: list[_Window]) -> _Window:
+    """Make one window of those of the ranks that work on one batch. The first that has an event speaks for all."""
+    events = {key: each for window in peers[::-1] for key, each in window.events.items()}
+    batches = {source: each for window in peers[::-1] for source, each in window.batches.items()}
+    return _Window(events, batches, peers[0].micro)
+
+
+def _dump_one_by_one(weights: Iterable[object], file: BinaryIO) -> None:
+    for named in weights:
         file.write(pickled(named) or b"")
 
 
@@ -48,7 +58,10 @@ class Tape:
     replaying = False
     overflowed = False
 
-    def __init__(self) -> None:
+    def __init__(self, split: Split | None = None) -> None:
+        self.split = split or Split()
+        # A stage's forward and backward passes take turns in another way than one device's, so only their order counts.
+        self.by_micro = self.split.layout.pipeline == 1
         self.window = 0  # optimizer steps so far
         self.micro = 0  # backward passes in this window
         self._counts: collections.Counter[Key] = collections.Counter()
@@ -90,6 +103,10 @@ class Tape:
         """Return what each replayed rank recorded under this key, leaving out those that recorded nothing."""
         return []
 
+    def get_of_peers(self, key: Key) -> list[list[Any]]:
+        """Return the same with, for each of those ranks, what all that work on its batch recorded."""
+        return []
+
     def put_for_step(self, key: Key, value: object) -> None:
         """Record what belongs to the step as a whole, however its micro-batches are dealt."""
 
@@ -101,7 +118,8 @@ class Tape:
 
     def next_micro(self) -> None:
         self.micro += 1
-        self._counts.clear()
+        if self.by_micro:
+            self._counts.clear()
 
     def next_window(self) -> None:
         self.window += 1
@@ -110,9 +128,10 @@ class Tape:
 
 
 class Writer(Tape):
-    def __init__(self, folder: Path, rank: int, channel: Channel) -> None:
-        super().__init__()
+    def __init__(self, folder: Path, rank: int, channel: Channel, split: Split | None = None) -> None:
+        super().__init__(split)
         self.recording = True
+        self.is_split = False
         self._folder, self._rank, self._channel = folder, rank, channel
         self._events: dict[tuple[int, Key], bytes] = {}
         self._batches: dict[Key, list[Parts | None]] = {}
@@ -128,7 +147,7 @@ class Writer(Tape):
         with self.paused():
             content = pickled(value)
         if content is not None and self._has_room(len(content)):
-            self._events[self.micro, key] = content
+            self._events[self.micro * self.by_micro, key] = content
 
     def put_for_step(self, key: Key, value: object) -> None:
         content = pickled(value)
@@ -158,12 +177,11 @@ class Writer(Tape):
                 save(content, file)
             draft.rename(self._folder / f"{self.window}.{name}")
 
-    def put_weights(self, weights: dict[str, Tensor]) -> None:
-        if self._rank == 0:
-            self._publish("weights", weights, _dump_one_by_one)
+    def put_weights(self, weights: Iterable[tuple[str, Tensor, Shard | None]]) -> None:
+        self._publish(f"weights{self._rank}", weights, _dump_one_by_one)
 
     def next_window(self) -> None:
-        window = _Window(self._events, self._batches, self.micro)
+        window = _Window(self._events, self._batches, self.micro, self.is_split)
         self._publish(f"rank{self._rank}", window, pickle.dump)
         self._events, self._batches, self._bytes = {}, {}, 0
         super().next_window()
@@ -185,12 +203,15 @@ class Reader(Tape):
 
     replaying = True
 
-    def __init__(self, folder: Path, ranks: list[int], baseline_micro_batches: int, channel: Channel) -> None:
-        super().__init__()
+    def __init__(
+        self, folder: Path, ranks: list[int], baseline_micro_batches: int, channel: Channel, split: Split | None = None
+    ) -> None:
+        super().__init__(split)
         self._folder, self.ranks, self._channel = folder, ranks, channel
         self._baseline_micro_batches = baseline_micro_batches
         self._loaded = -1
-        self._windows: list[_Window] = []
+        self._windows: list[_Window] = []  # one for each of `ranks`
+        self._by_rank: dict[int, _Window] = {}  # of those, of their peers, and of all that hold a part of the model
         self._queues: dict[Key, collections.deque[list[Parts]]] = {}
         self._share = len(ranks)  # of the loader's batches
         self._aligned: object = None  # the state to which the generators were last set
@@ -200,14 +221,23 @@ class Reader(Tape):
 
     def _load(self) -> list[_Window]:
         if self._loaded != self.window:
-            paths = [self._folder / f"{self.window}.rank{rank}" for rank in self.ranks]
-            self._channel.wait_until(lambda: all(path.exists() for path in paths))
-            self._windows, self._loaded = [pickle.loads(path.read_bytes()) for path in paths], self.window
-            if self.window == 0:
+            self._by_rank = {rank: self._read(rank) for rank in self.ranks}
+            if self.split.computes_apart or self._by_rank[self.ranks[0]].is_split:
+                others = (rank for rank in range(self.split.layout.devices) if rank not in self.ranks)
+                self._by_rank.update({rank: self._read(rank) for rank in others})
+            self._windows = [_merged([self._by_rank[peer] for peer in self.split.peers(rank)]) for rank in self.ranks]
+            self._loaded = self.window
+            if self.window == 0 and self.by_micro:
                 self._choose_share(self._windows[0])
             self.dealing = Dealing(self._share)
             self._queue_batches()
         return self._windows
+
+    def _read(self, rank: int) -> _Window:
+        path = self._folder / f"{self.window}.rank{rank}"
+        self._channel.wait_until(path.exists)
+        window: _Window = pickle.loads(path.read_bytes())
+        return window
 
     def _choose_share(self, first: _Window) -> None:
         fetched = [sum(parts is not None for parts in batches) for batches in first.batches.values()]
@@ -248,21 +278,34 @@ class Reader(Tape):
     def micro_expected(self) -> int:
         return max(window.micro for window in self._load()) * len(self.ranks) // self.dealing.share
 
-    def get(self, key: Key) -> list[Any]:
-        if not self.replaying:
-            return []
-        windows, share = self._load(), self.dealing.share
-        places = range(self.micro * share, (self.micro + 1) * share)
+    def _dealt(self) -> list[tuple[int, int]]:
+        """List the micro-batches that make up this one, each with its position among the replayed ranks."""
+        windows, share, own = self._load(), self.dealing.share, self.micro * self.by_micro
+        places = range(own * share, (own + 1) * share)
         if self.dealing.by_rank:
             dealt = [divmod(place, max(1, windows[0].micro))[::-1] for place in places]
         else:
             dealt = [divmod(place, len(windows)) for place in places]
-        found = (windows[rank].events.get((micro, key)) for micro, rank in dealt if rank < len(windows))
+        return [(micro, rank) for micro, rank in dealt if rank < len(windows)]
+
+    def _unpickled(self, found: Iterable[bytes | None]) -> list[Any]:
         with self.paused():
             return [pickle.loads(content) for content in found if content is not None]
 
+    def get(self, key: Key) -> list[Any]:
+        dealt = self._dealt() if self.replaying else []
+        return self._unpickled(self._windows[rank].events.get((micro, key)) for micro, rank in dealt)
+
+    def get_of_peers(self, key: Key) -> list[list[Any]]:
+        found = (
+            self._unpickled(self._by_rank[peer].events.get((micro, key)) for peer in self.split.peers(self.ranks[rank]))
+            for micro, rank in (self._dealt() if self.replaying else [])
+        )
+        return [peers for peers in found if peers]
+
     def get_for_step(self, key: Key) -> list[Any]:
-        return [pickle.loads(window.events[-1, key]) for window in self._load() if (-1, key) in window.events]
+        self._load()
+        return self._unpickled(self._by_rank[rank].events.get((-1, key)) for rank in sorted(self._by_rank))
 
     def get_batches(self, source: Key) -> list[Parts] | None:
         """Return the next batches to join: none at the end of an epoch, and None where nothing was recorded."""
@@ -271,12 +314,14 @@ class Reader(Tape):
         queue = self._queues.get(source)
         return queue.popleft() if queue else None
 
-    def get_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield the ranks' weights one at a time, so that no second copy of the model is in memory."""
+    def get_weights(self) -> Iterator[tuple[str, Tensor, Shard | None]]:
+        """Yield the ranks' weights one at a time, rank 0's last, so that no second copy of the model is in memory."""
         self._load()
-        with contextlib.suppress(FileNotFoundError), (self._folder / f"{self.window}.weights").open("rb") as file:
-            while file.peek(1):
-                yield pickle.load(file)
+        for rank in sorted({0, *self._by_rank}, reverse=True):
+            path = self._folder / f"{self.window}.weights{rank}"
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                while file.peek(1):
+                    yield pickle.load(file)
 
     def align_randomness(self, place: str) -> None:
         for state in self.get(self.key("randomness", place))[:1]:

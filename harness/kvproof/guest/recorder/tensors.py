@@ -23,8 +23,10 @@ try:
 except ImportError:
     numpy = None  # type: ignore[assignment]
 
-_STATE_WIDTH, _GRADIENT_WIDTH = 8, 64
+STATE_WIDTH, GRADIENT_WIDTH = 8, 64
 _CHUNK = 1 << 20
+_SHIFT = 7919
+_MOST_HASHED = 1 << 20
 
 
 @contextlib.contextmanager
@@ -79,7 +81,7 @@ def _signs() -> Tensor:
 
 def signs(count: int, *, shift: int = 0) -> Tensor:
     """Return fixed random signs, the same in every process."""
-    start = shift * 7919 % _CHUNK
+    start = shift * _SHIFT % _CHUNK
     return _signs()[start : start + count] if count <= _CHUNK else _signs().repeat(count // _CHUNK)[:count]
 
 
@@ -92,7 +94,7 @@ def raw(tensor: Tensor) -> bytes:
     return bytes(flat.tolist() if numpy is None else flat.numpy().tobytes())
 
 
-def folded(tensor: Tensor, *, width: int = _GRADIENT_WIDTH) -> Tensor:
+def folded(tensor: Tensor, *, width: int = GRADIENT_WIDTH) -> Tensor:
     """Fold a tensor into at most `width` float64 sums with random signs.
 
     This is a count sketch (Charikar, Chen and Farach-Colton, 2002). It is linear, every element takes part, and it
@@ -110,17 +112,43 @@ def folded(tensor: Tensor, *, width: int = _GRADIENT_WIDTH) -> Tensor:
     return sums
 
 
-def gradient_sketches(weights: dict[str, Tensor], *, scale: float = 1.0) -> dict[str, bytes]:
-    with unwatched():
-        return {name: raw(folded(each.grad) * scale) for name, each in weights.items() if each.grad is not None}
+def folded_at(values: Tensor, places: Tensor, width: int) -> Tensor:
+    """Return what some elements add to the sums of a tensor in which they have these flat indices."""
+    within = places % _CHUNK
+    signed = values * _signs()[places // _CHUNK * _SHIFT % _CHUNK + within]
+    return torch.zeros(width, dtype=torch.float64, device="cpu").index_add_(0, within % width, signed)
+
+
+def finite(tensor: Tensor) -> Tensor:
+    """An infinite element, as in a mask, must not hide the rest."""
+    if tensor.is_floating_point() and tensor.element_size() > 1 and not math.isfinite(tensor.sum()):
+        return tensor.nan_to_num(math.nan, math.pi, -math.pi)
+    return tensor
 
 
 def state_sketch(tensor: Tensor) -> bytes:
-    """Sketch a tensor that only has to equal another. An infinite element, as in a mask, does not hide the rest."""
-    tensor = whole(tensor)
-    if tensor.is_floating_point() and tensor.element_size() > 1 and not math.isfinite(tensor.sum()):
-        tensor = tensor.nan_to_num(math.nan, math.pi, -math.pi)
-    return raw(folded(tensor, width=_STATE_WIDTH))
+    """Sketch a tensor that only has to equal another. A sharded one is gathered."""
+    return raw(folded(finite(whole(tensor)), width=STATE_WIDTH))
+
+
+def hashes(tensor: Tensor) -> Tensor:
+    """Hash each element by its value. The sums of these are the same however a tensor is cut up or put in order."""
+    tensor = tensor.detach().cpu()
+    bits = (tensor.abs() if tensor.is_complex() else tensor).double().view(torch.int64)
+    for factor in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D):
+        bits = (bits ^ (bits >> 32)) * factor
+    return bits ^ (bits >> 29)
+
+
+def total_of(hashed: Tensor) -> int:
+    return int(hashed.sum()) % 2**62
+
+
+def content_of(tensor: Tensor) -> int:
+    """Return the sum of the hashes of what this process holds of a tensor, or 0 if that is large or unusual."""
+    tensor = local(tensor)
+    plain = type(tensor) is Tensor and address(tensor) and not (tensor.is_quantized or tensor.is_nested)
+    return total_of(hashes(tensor)) if plain and tensor.numel() <= _MOST_HASHED else 0
 
 
 def leaves(value: Any, *, depth: int = 6) -> Iterator[Any]:

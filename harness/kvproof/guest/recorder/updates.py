@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from kvproof.guest.protocol.events import Sketches
 from kvproof.guest.protocol.updates import Stepped
 
-from . import source_lines
+from . import shards, source_lines
 from .handover import RECIPE, Handover, settings_of
 from .observer import Observer
-from .tensors import dtype_name, folded, foreign_random_state, local, raw, tensors_in, unwatched
+from .tensors import dtype_name, foreign_random_state, local, tensors_in, unwatched
 
 _LARGE = 1 << 20  # elements
 _FEWEST_TO_TELL, _MOST_TO_TELL = 8, 1 << 12  # elements of a message, to see whether it is compressed
@@ -25,7 +25,7 @@ def is_stock(optimizer: Optimizer) -> bool:
 
 
 def _sketches(weights: dict[str, Tensor]) -> Sketches:
-    return {name: raw(folded(weight)) for name, weight in weights.items()}
+    return {name: shards.sketch(weight) for name, weight in weights.items()}
 
 
 def _is_compressed(message: Tensor) -> bool:
@@ -55,13 +55,13 @@ class Updates:
         plan, models = self._observer.plan, self._observer.models
         stock, held = is_stock(optimizer), models.trained(optimizer)
         # A replay gets the ranks' weights next, so it needs no state for an update. torch's own optimizers skip it.
-        large = {name: each for name, each in held.items() if stock and each.numel() >= _LARGE}
+        large = {name: each for name, each in held.items() if stock and shards.elements(each) >= _LARGE}
         if plan.role == "replay":
             self._withheld = [(each, each.grad) for each in large.values()]
             for weight in large.values():
                 weight.grad = None
         held = {name: each for name, each in held.items() if name not in large}
-        others = {name: each for name, each in models.left_to_others().items() if each.numel() < _LARGE}
+        others = {name: each for name, each in models.left_to_others().items() if shards.elements(each) < _LARGE}
         compared = plan.role in ("baseline", "rank", "replay") and self._tape.window < plan.steps
         self._weights, self._optimizer = {**others, **held} if compared else {}, id(optimizer)
         self._event = event = Stepped(self._tape.window, type(optimizer).__name__, stock)
@@ -107,7 +107,7 @@ class Updates:
             event.draws |= self._foreign_state is not None and self._foreign_state != foreign_random_state()
             event.after = _sketches(self._weights)
             for name, earlier in self._copies.items():
-                if not hasattr(self._weights[name], "full_tensor"):
+                if not shards.is_split(self._weights[name]):
                     event.moved[name] = float((local(self._weights[name]) - earlier).abs().double().norm().nan_to_num())
                     event.sizes[name] = earlier.numel()
         if event.draws:

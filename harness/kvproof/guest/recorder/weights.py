@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import weakref
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,9 +13,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from . import source_lines
+from kvproof.guest.protocol.shards import Place, Shard
+
+from . import shards, source_lines
 from .patching import wrap
-from .tensors import local, signs, whole
+from .tensors import signs, whole
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "OptimizedModule", "FullyShardedDataParallel", "_FabricModule"}
 
@@ -43,7 +45,13 @@ def unwrapped(module: Module, prefix: str = "") -> list[tuple[str, Module]]:
 
 
 class Models:
-    def __init__(self) -> None:
+    def __init__(self, places: Callable[[], dict[str, Place] | None] = lambda: None) -> None:
+        """`places` says what this rank's tensors are on one device, if the script splits its model by hand."""
+        self._places = places
+        self._shards: dict[int, tuple[Tensor, Shard]] = {}  # by a tensor's id, which holding it keeps its own
+        self._copies: set[str] = set()  # the names of those that a lower rank holds too
+        self.layers: dict[int, str] = {}  # by a module's id: the name of its first trained weight
+        shards.finders.append(lambda weight: self._shards.get(id(weight), (None, None))[1])
         self._modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
         self.made_at: dict[int, str] = {}  # by a module's id: the script's line, outside any constructor
@@ -91,7 +99,34 @@ class Models:
             self._known = tuple(everything)
             self._assign_names(everything)
         chosen = optimizer.param_groups if optimizer else groups
-        return {self._names[id(tensor)]: tensor for group in chosen for tensor in group["params"] if is_ready(tensor)}
+        return self._placed(
+            {self._names[id(tensor)]: tensor for group in chosen for tensor in group["params"] if is_ready(tensor)}
+        )
+
+    def _placed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Give tensors the names that they have on one device."""
+        places = self._places()
+        if places is None:
+            return tensors
+        found = [(places[name], tensor) for name, tensor in tensors.items() if name in places]
+        self._shards.update({id(tensor): (tensor, place.shard) for place, tensor in found if place.shard})
+        self._copies.update(place.name for place, _ in found if not place.is_first)
+        return {place.name: tensor for place, tensor in found}
+
+    def listed(self) -> list[tuple[str, Tensor, Module | None]]:
+        """List the trained models' tensors under each of their names, each with its model if it is in one."""
+        trained = self.trained()
+        inside = {id(tensor) for _, top in self._tops for tensor in top.parameters()}
+        loose = [(name, tensor, None) for name, tensor in trained.items() if id(tensor) not in inside]
+        tops = self._tops or labelled_by_class(self._called())
+        named = [
+            (path + name, tensor, top)
+            for label, top in tops
+            for path, module in unwrapped(top, label)
+            for name, tensor in {**module._parameters, **module._buffers}.items()
+            if tensor is not None and is_ready(tensor)
+        ]
+        return [*named, *loose]
 
     def idle(self) -> dict[str, Tensor]:
         """Return the parameters that an optimizer holds, and that have been frozen all along."""
@@ -105,6 +140,7 @@ class Models:
                 for name, tensor in module._parameters.items():
                     if id(tensor) in trained and path + name not in self._names.values():
                         self._names.setdefault(id(tensor), path + name)
+                        self.layers.setdefault(id(module), next(iter(self._placed({path + name: tensor})), ""))
         for position, identity in enumerate(trained):
             self._names.setdefault(identity, f"parameter {position}")
 
@@ -117,23 +153,26 @@ class Models:
                 for name, tensor in {**module._parameters, **buffers}.items():
                     if tensor is not None and id(tensor) not in self._names and is_ready(tensor):
                         found[path + name] = tensor
-        return found
+        return self._placed(found)
 
     def state(self) -> dict[str, Tensor]:
         """Return all that the trained models hold."""
         trained = self.trained()
         return {**self._untrained(self._tops, statistics=True), **trained}
 
+    def was_called(self, top: Module) -> bool:
+        return any(id(module) in self.used for module in top.modules())
+
     def _called(self) -> list[Module]:
-        return [top for top in self.outermost() if any(id(module) in self.used for module in top.modules())]
+        return list(filter(self.was_called, self.outermost()))
 
     def _untrained_with(self, others: list[Module]) -> dict[str, Tensor]:
         """Return what no optimizer updates, in the trained models and in these, but for running statistics."""
-        self.trained()
+        taken = self.trained()
         trained = {id(top) for _, top in self._tops}
         tops = self._tops + labelled_by_class([top for top in others if id(top) not in trained])
         found = self._untrained(tops, statistics=False)
-        return {name: tensor for name, tensor in found.items() if name not in self._names.values()}
+        return {name: tensor for name, tensor in found.items() if name not in taken}
 
     def fixed(self) -> dict[str, Tensor]:
         """Return what no optimizer updates, in each model that has been called."""
@@ -160,21 +199,28 @@ class Models:
         held = {id(tensor): tensor for top in self.outermost() for tensor in top.parameters()}
         return sum(tensor.numel() for tensor in held.values() if tensor.requires_grad and is_ready(tensor))
 
-    def snapshot(self) -> dict[str, Tensor]:
-        return {name: whole(tensor).cpu() for name, tensor in self.state().items()}
+    def is_split(self) -> bool:
+        return self._places() is not None or any(map(shards.is_split, self.state().values()))
 
-    def restore(self, weights: Iterable[tuple[str, Tensor]], *, perturb: bool, trained_only: bool = False) -> None:
+    def snapshot(self, rank: int) -> Iterator[tuple[str, Tensor, Shard | None]]:
+        """Yield what this rank has to give a replay: its shards, and the whole tensors that no lower rank holds."""
+        for name, tensor in self.state().items():
+            part, shard = shards.part_of(tensor)
+            if shard or (name not in self._copies if self._places() is not None else rank == 0):
+                yield name, whole(part).cpu(), shard
+
+    def restore(
+        self, weights: Iterable[tuple[str, Tensor, Shard | None]], *, perturb: bool, trained_only: bool = False
+    ) -> None:
         """Overwrite the tensors. With `perturb`, move the weights by a rounding error of float32 or float64."""
         state = self.state()
         if trained_only:
             state = {name: tensor for name, tensor in self.trained().items() if id(tensor) in self.learning}
-        for name, given in weights:
+        for name, given, shard in weights:
             tensor = state.get(name)
-            if tensor is not None and given.shape == tensor.shape and tensor.layout == torch.strided:
+            if tensor is not None and shards.fits(given, shard, tensor) and tensor.layout == torch.strided:
                 with torch.no_grad():
-                    source, target = own_part(_perturbed(given, tensor) if perturb else given, tensor), local(tensor)
-                    if not torch.equal(target.data.cpu(), source):  # an expanded buffer cannot be written
-                        target.data.copy_(source)
+                    shards.write(tensor, _perturbed(given, tensor) if perturb else given, shard, tensor)
 
 
 def _is_weight(tensor: Tensor) -> bool:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvproof.guest.protocol.events import Sketches
 from kvproof.script.recording import Step, Trace
+from kvproof.script.sharding.survey import batches_of, fed_calls
 from kvproof.script.trial import Trial
 
 Vector = NDArray[np.float64]
@@ -17,6 +19,7 @@ Vector = NDArray[np.float64]
 FLOORS = {"bfloat16": 4 * 2.0**-7, "float16": 8 * 2.0**-10, "float32": 256 * 2.0**-23, "float64": 4096 * 2.0**-52}
 SPREADS = 8  # the replay moved by one rounding error is one sample of the noise, so allow several
 _WIDEST = 0.2  # a tolerance past this would hide real faults
+FEWEST_TO_BE_PARALLEL = 8  # numbers, for two gradients to have one direction by more than chance
 _SHARE = 0.05  # a near-zero gradient still has rounding error, so add this share of the total norm to its scale
 
 
@@ -35,6 +38,10 @@ def norm(vector: Vector) -> float:
 
 def is_finite(sketches: Sketches) -> bool:
     return all(np.isfinite(np.frombuffer(sketch)).all() for sketch in sketches.values())
+
+
+def _content(step: Step) -> int:
+    return sum(call.content for call in fed_calls(step)) % 2**62
 
 
 class Comparison:
@@ -136,9 +143,43 @@ class Comparison:
     @property
     def joined_is_faithful(self) -> bool:
         """Whether the replay made the ranks' forward passes: all of them, on the same samples, with the same draws."""
+        if self.trial.split.computes_apart:  # no rank has activations to compare, and a mask may have been misplaced
+            return self.joined_is_fed and not any(own.drops_out for own in self.ranks)
         return bool(
             self.joined and self.joined.micro == self.joined.micro_expected and self.follows_forward(self.joined)
         )
+
+    @property
+    def joined_is_fed(self) -> bool:
+        """Whether the replay had the data of ranks that split the model, whether given it or by itself."""
+        trial, split = self.trial, self.trial.split
+        if self.joined is None or any(own.overflowed for own in self.ranks):
+            return False
+        if split.same_inputs or batches_of(trial.ranks[0], self.index + 1):
+            return True
+        ranks = trial.everyone or trial.ranks
+        stage = (
+            [peer for peer in split.peers(rank) if not split.layout.index(peer, "pipeline")] for rank in split.readers
+        )
+        parts = [{_content(ranks[peer].steps[self.index]) for peer in peers} for peers in stage]
+        return sum(map(sum, parts)) % 2**62 == _content(self.joined) != 0
+
+    @cached_property
+    def factors(self) -> dict[str, float]:
+        """The parameters whose gradient is a multiple of one device's, each with that multiple."""
+        found = {}
+        for name, part in self._slices.items():
+            actual, expected = self.actual[part], self.expected[part]
+            if norm(expected) > self.floor * norm(self.expected) and len(expected) >= FEWEST_TO_BE_PARALLEL:
+                factor = float(actual @ expected) / norm(expected) ** 2
+                if norm(actual - factor * expected) <= min(self.tolerance, _SHARE) * norm(actual):
+                    found[name] = factor
+        return found
+
+    @property
+    def has_a_parallel(self) -> bool:
+        """Whether some gradient has the direction of one device's, which shows that their forward passes were alike."""
+        return self.agrees or any(self.factors.values())
 
     @property
     def joined_is_exact(self) -> bool:
@@ -168,7 +209,18 @@ class Comparison:
             devices**2: "the device count squared",
             devices * micro_batches: "the devices times the micro-batches",
             micro_batches: "the number of micro-batches",
-        } | {devices: "the device count"}
+        }
+        if self.trial.split.computes_apart:
+            layout = self.trial.split.layout
+            sizes |= {
+                size: "a product of the sizes of its groups"
+                for size in range(2, layout.devices**2 + 1)
+                if layout.devices**2 % size == 0
+            }
+            sizes |= {layout.replicas: "the number of replicas"}
+            sizes |= {layout.length(axis): f"the length of the {axis} axis" for axis in layout.order}
+        else:
+            sizes |= {devices: "the device count"}
         for size, name in sorted(sizes.items()):
             if size > 1 and self.is_about(factor, size):
                 return f"{size} x the expected one, {name}"

@@ -187,14 +187,12 @@ def obstacle(trial: Trial) -> Finding | None:
     ranks, first = trial.ranks, trial.ranks[0]
     hows = {rank.ending.how for rank in ranks}
     parted = "stopped" in hows and _stopped_at_different_times(trial)
-    if sign := scope.splits_its_model(trial):
-        message = f"the script splits its model over the ranks, which is out of scope: {sign}"
-        pattern = "kvproof script checks data parallelism, and not tensor or pipeline parallelism, or flat shards"
-        return Finding("error", "out-of-scope", message, scope.first_call(trial), pattern=pattern)
     if (failed := first_to_fail(ranks)) is not None:
         return _crash(trial, failed)
     if ("hung" in hows and not parted) or ("late" in hows and len({rank.ending.communicating for rank in ranks}) > 1):
         return _hang(trial, "the ranks hang")
+    if found := scope.judge(trial):
+        return found
     if "late" in hows:
         message = "the script went past the deadline without a step. If it is only slow, raise --deadline"
         return Finding("error", "too-slow", message, seen="; ".join(positions_of(ranks)), output=first.output)
@@ -222,4 +220,6 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         yield from _notes(trial)
     if reason := _why_steps_are_missing(trial):
         yield unjudged("steps", reason, output=trial.ranks[0].output)
-    yield Pass({"steps": trial.in_step}, summary=f"all ranks took {trial.in_step} steps")
+    layout = trial.split.layout
+    laid_out = f", as {layout}" if layout.data < layout.devices else ""
+    yield Pass({"steps": trial.in_step}, summary=f"all ranks took {trial.in_step} steps{laid_out}")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from kvproof.guest.protocol.epochs import Epoch, Tally
 from kvproof.model.passing import Pass
-from kvproof.script.judges import rows, tallies, workers
+from kvproof.script.judges import peers, rows, tallies, workers
 from kvproof.script.judges.finding import Finding, NeedsPatience, Note, Outcome, place, skipped, unjudged
 from kvproof.script.trial import Trial
 
@@ -83,7 +83,12 @@ def _slices_its_batches(trial: Trial, shards: _Shards) -> bool:
     if baseline and baseline.largest_batch and (own := trial.baseline.steps[:1]) and own[0].samples:
         rows_per_sample = own[0].samples / max(1, own[0].micro) / baseline.largest_batch
     whole = math.isclose(used, rows_per_sample * shards.parts[0].largest_batch)
-    return whole and rows.twins([step.rows for step in firsts]) is None
+    return (
+        whole
+        and len(firsts) > 1
+        and trial.split.layout.pipeline == 1
+        and rows.twins([step.rows for step in firsts]) is None
+    )
 
 
 def _sliced_again(shards: _Shards) -> Iterator[Finding]:
@@ -307,8 +312,14 @@ def judge_coverage(trial: Trial) -> Iterator[Outcome]:
     if not trial.in_step:
         yield skipped("the ranks took no step together")
         return
-    outcomes: list[Outcome] = []
+    yield from (shared := list(peers.judge_batches(trial)))
+    if any(isinstance(each, Finding) for each in shared):
+        return
+    trial, outcomes = trial.readers(), list[Outcome]()
     for parts in trial.epochs:
         baseline = next((own for own in trial.baseline.epochs if own.dataset == parts[0].dataset), None)
         outcomes += _judge_epoch(trial, _Shards(parts, baseline))
-    yield from outcomes or rows.judge(trial)
+    if not outcomes and trial.devices == 1:
+        yield skipped("all ranks work on one batch, and no loader shows an epoch of those")
+    else:
+        yield from outcomes or rows.judge(trial)

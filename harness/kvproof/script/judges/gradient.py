@@ -9,7 +9,7 @@ import numpy as np
 from kvproof.model.passing import Pass
 from kvproof.model.record import Series
 from kvproof.script import explanations
-from kvproof.script.judges import difference, means, overflow, pieces, replicas, scale, state
+from kvproof.script.judges import difference, means, overflow, pieces, replicas, scale, split_difference, state
 from kvproof.script.judges.comparison import Comparison, is_finite, norm, step_of
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, some, unjudged
 from kvproof.script.trial import Trial
@@ -30,7 +30,12 @@ def _unreduced(trial: Trial, found: replicas.Split) -> Finding:
         where = place(f"step {found.index + 1}", found.names[0], site)
         message, pattern = "the ranks clip one gradient differently", "clip on every rank, to the same limit"
         return Finding("fail", cause, message, where, found.seen, "equal on all ranks", pattern)
-    if len(found.names) < len(step.gradient):
+    if trial.split.computes_apart:
+        pattern = (
+            "each copy of a weight has only its rank's part of the gradient, or is scaled in its own way: "
+            "sum it over the ranks that split the tokens or the heads, or over the stages that it is tied across"
+        )
+    elif len(found.names) < len(step.gradient):
         pattern = "these parameters are left out of the reduction, as when they are made or unfrozen after the DDP wrap"
     elif "manual reduction" in step.sites or "reduction" in step.sites:
         pattern = "after the reduction, a backward pass or the script changes it, or the reduction's result is not used"
@@ -70,6 +75,7 @@ def _first_stage(trial: Trial, index: int) -> Comparison:
 
 def _judge_step(step: Comparison, *, usual: bool, noise: float) -> Finding | Pass:
     trial, index = step.trial, step.index
+    explain = split_difference.judge if trial.split.computes_apart else difference.judge
     partial = _clips_a_part(trial, index) if step.ranks[0].clip_is_finite else ""
     advice = f"{partial}: clip once, after the reduction of the last pass"
     if found := overflow.judge_step(step):
@@ -81,7 +87,7 @@ def _judge_step(step: Comparison, *, usual: bool, noise: float) -> Finding | Pas
             return explanations.finding(
                 step, "fail", "partial-clipping", "a partial gradient is clipped", advice, "clip"
             )
-        outcome = difference.judge(step, usual=usual, noise=noise)
+        outcome = explain(step, usual=usual, noise=noise)
         if isinstance(outcome, Finding) or not partial:
             return outcome
     if partial:
@@ -89,9 +95,11 @@ def _judge_step(step: Comparison, *, usual: bool, noise: float) -> Finding | Pas
         return explanations.finding(step, "warn", "partial-clipping", message, advice, "clip")
     if step.before_clip and not (final := Comparison(trial, index, before_clip=False)).agrees:
         if final.is_blurred or step.is_reduced_twice:
-            return difference.judge(final, usual=usual, noise=noise)
+            return explain(final, usual=usual, noise=noise)
         message = "the gradient is right before clipping, and unlike one device's after it"
         pattern = "the limit, or a scaling after the clipping, depends on the world size"
+        if trial.split.layout.data < trial.split.layout.devices:
+            pattern = "the norm must be that of the whole model: add up all shards and stages, and each weight once"
         return explanations.finding(final, "fail", "clipping-differs", message, pattern, "clip")
     return _AGREES
 
@@ -101,6 +109,8 @@ def _hidden_mean_of_means(steps: list[Comparison]) -> Iterator[Finding]:
     from_plain = from_weighted = 0.0
     first = None
     for step in steps:
+        if step.trial.split.computes_apart:
+            return
         if step.precision.endswith("16") and step.agrees and (counts := means.unequal_counts(step)):
             replayed = pieces.replayed(step)
             if not replayed or (weighted := replayed.weighted_by(counts.table)) is None:

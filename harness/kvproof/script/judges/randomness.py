@@ -24,9 +24,11 @@ def judge(trial: Trial) -> Iterator[Outcome]:
     if not all(rank.of(StepDraws) for rank in trial.ranks):
         yield skipped("the event log holds no random draws")
         return
-    outcomes = [*draws.judge(trial), *loader_draws.judge(trial)]
+    outcomes = [*draws.judge(trial.readers()), *loader_draws.judge(trial.readers())]
     if any(isinstance(each, Finding) for each in outcomes) and _repeats_samples(trial):
         yield skipped("the samples themselves are repeated, which comes first")
+    elif trial.readers().devices == 1 and not outcomes:
+        yield skipped("all ranks work on one batch, so they may share its random numbers")
     elif all(isinstance(each, Note) for each in outcomes):
         more = ", or --steps must be raised to see it twice" if trial.together < 2 else ""
         yield skipped(f"the training draws nothing at random for its samples{more}")

@@ -130,7 +130,9 @@ def _rates(trial: Trial) -> Iterator[tuple[int, Finding]]:
         pattern = "the schedule is stepped or set differently on some ranks"
         if by_metric:
             pattern = "the schedule follows a metric that is not reduced across the ranks"
-        if any(step.rates != steps[0].rates for step in steps):
+        # Stages may have other parameter groups.
+        alike = [step for step in steps if len(step.rates) == len(steps[0].rates) or not trial.split.places]
+        if any(step.rates != steps[0].rates for step in alike):
             seen = "; ".join(
                 f"rank {rank}: {some(f'{r:.4g}' for r in step.rates if r is not None)}"
                 for rank, step in enumerate(steps)

@@ -232,6 +232,9 @@ def judge(trial: Trial) -> Iterator[Outcome]:
     if unseen := [event for rank in trial.ranks for event in rank.happened("state-unseen")]:
         yield unjudged("state", f"the script's state could not be read ({place(unseen[0].detail, unseen[0].site)})")
         return
+    if trial.split.computes_apart:
+        yield skipped("state besides the trained weights is not compared where the ranks split the model's computation")
+        return
     parted = replicas.first_split(trial, "weights")
     # Once the weights have parted, so does all that is computed with them.
     count = min(parted.index if parted else trial.together + 1, trial.first_uneven_step or trial.together + 1)
