@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kvproof.guest.protocol import Message
 
-AXES = ("pipeline", "data", "shard", "expert", "context", "tensor")
+AXES = ("pipeline", "data", "shard", "expert", "tensor")
 READING = ("data", "shard", "expert")  # along the other axes, devices work on the same batch
 REST = -1  # in place of an axis's length: all the devices that the other axes leave
 
@@ -22,12 +22,15 @@ class Layout(Message):
     pipeline: int = 1  # each holds some of the layers
     expert: int = 1  # each holds some of the experts, and the same other weights
     order: Sequence[str] = AXES
-    context: int = 1  # each holds the same weights, and computes with a part of every sample
+    context: int = 1  # each holds the same weights, and computes with a part of every sample. `order` may omit it
 
     def __post_init__(self) -> None:
-        unnamed = ("context",) if "context" not in self.order and self.context == 1 else ()
+        unnamed = ("context",) if "context" not in self.order and self.context != 1 else ()
         object.__setattr__(self, "order", (*self.order, *unnamed))
-        if sorted(self.order) != sorted(AXES) or min(map(self.length, AXES)) < 1:
+        if (
+            sorted(self.order) not in (sorted(AXES), sorted([*AXES, "context"]))
+            or min(map(self.length, self.order)) < 1
+        ):
             raise ValueError(f"a layout has the axes {', '.join(AXES)}, each once and at least 1 long")
 
     def length(self, *axes: str) -> int:
@@ -48,13 +51,13 @@ class Layout(Message):
 
     def group(self, device: int, *axes: str) -> list[int]:
         """Return the devices that differ from this one along these axes only, itself among them."""
-        others = [axis for axis in AXES if axis not in axes]
+        others = [axis for axis in self.order if axis not in axes]
         place = self.index(device, *others)
         return [each for each in range(self.devices) if self.index(each, *others) == place]
 
     @property
     def devices(self) -> int:
-        return self.length(*AXES)
+        return self.length(*self.order)
 
     @property
     def replicas(self) -> int:
