@@ -114,6 +114,8 @@ def _training(scenario: training.TrainingScenario) -> Iterator[str]:
     yield "trainer"
     if scenario.network:
         yield from _network(scenario.network)
+    else:
+        yield "separate_parameters"
     if scenario.evaluates:
         yield "evaluation_pass"
     yield from _optimizer(scenario.optimizer)

@@ -47,7 +47,7 @@ class NetworkPlan(TrainingPlan):
         super().__init__(context)
         layout = context.layout
         self.sizes = Sizes().multiples_of(layout.tensor * layout.expert)
-        self.forms = ["gain", "mlp", "experts" if context.offers("experts") else "gain", "gain", "mlp", "gain"]
+        self.forms = ["gain", "mlp", "experts" if context.offers("experts") else "gain", "gain"]
         self.forms += ["gain"] * (2 * layout.pipeline - 2 - len(self.forms))  # two layers to a stage, at least
 
     def _drawn(self, name: str, shape: Shape, low: int = -1, high: int = 1, scale: float = 0.5) -> ops.Parameter:

@@ -56,6 +56,7 @@ ASSUMED = {
     "uneven_batches": "batches of different sizes",
     "common_start": "giving every replica the first one's start weights",
     "stock_classifier": "a classifier among the stock models",
+    "separate_parameters": "the model of separate parameters, each with a quadratic loss",
     "sgd": "SGD, with momentum and weight decay",
 }
 

@@ -37,7 +37,7 @@ def accumulation(context: CheckContext, site: str) -> Scenario:
 
 def _skips(context: CheckContext) -> tuple[str, ...]:
     always = ("last-replica", "first-step", "accumulated", "clipped")
-    return (*always, "nan", "bfloat16") if context.replicas <= 2 else always
+    return (*always, "nan", "bfloat16") if context.layout.devices <= 2 else always
 
 
 @check("counts.skips", "D3", _skips, sites)

@@ -120,7 +120,7 @@ def _clippings(context: CheckContext) -> tuple[str, ...]:
     choices = ["global", "accumulated"]
     if context.replicas > 1:
         choices += ["local-only"]
-    if context.replicas <= 2:
+    if context.layout.devices <= 2:
         choices += ["tied", "bfloat16"]
     return tuple(choices)
 

@@ -64,8 +64,8 @@ def clipping(context: CheckContext, variant: str) -> Scenario:
 _SPECIAL = _offered(tied="tied", frozen_gain="frozen", frozen_linear="frozen", frozen_start="frozen", counter="counter")
 _FROZEN = {
     "frozen-gain": ("1.gain", "4.gain"),
-    "frozen-linear": ("2.mlp.column", "5.mlp.row", "5.mlp.row_bias", "3.experts"),
-    "frozen-start": ("0.embedding",),
+    "frozen-linear": ("2.mlp.column", "2.mlp.row_bias", "3.experts"),
+    "frozen-start": ("0.embedding", "2.mlp.row", "2.mlp.column_bias"),
 }
 
 
@@ -91,7 +91,6 @@ def losses(context: CheckContext, variant: str) -> Scenario:
     In `ignored` each text has another number of labels that cross-entropy leaves out.
     """
     plan, ignores = NetworkPlan(context), variant == "ignored"
-    plan.forms = plan.forms[:3] + ["gain"] * max(0, 2 * context.layout.pipeline - 5)
     loss = "cross_entropy" if ignores else variant.replace("-", "_")
     return plan.network("sgd", plan.train(2), loss=loss, ignores=ignores, also=["gradients", "loss"])
 

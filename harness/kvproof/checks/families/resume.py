@@ -11,7 +11,7 @@ from kvproof.model.scenario import Play
 
 def _kept(context: CheckContext) -> tuple[str, ...]:
     always = ("momentum", "adam")
-    return (*always, "tied", "master-weights") if context.replicas <= 2 else always
+    return (*always, "tied", "master-weights") if context.layout.devices <= 2 else always
 
 
 @check("resume.same", "G1", _kept, sites)

@@ -26,10 +26,13 @@ T = TypeVar("T")
 
 
 def summarise(error: BaseException) -> str:
-    """Return an error's type and text, and the line that raised it."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    text = str(error).strip()[:600]
-    return f"{type(error).__name__}{': ' if text else ''}{text} (at {os.path.basename(frame.filename)}:{frame.lineno})"
+    """Return an error's type and text, the line that raised it, and the error that it was raised from."""
+    frame, cause = traceback.extract_tb(error.__traceback__)[-1], error.__cause__
+    wraps = cause is not None and cause.__traceback__ is not None and str(cause).strip() not in str(error)
+    text = str(error).strip().partition("\n")[0] if wraps else str(error).strip()
+    place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
+    summary = f"{type(error).__name__}{': ' if text else ''}{text[:600]} (at {place})"
+    return f"{summary}, from {summarise(cause)}" if cause and wraps else summary
 
 
 def as_array(value: object, source: str) -> Array:

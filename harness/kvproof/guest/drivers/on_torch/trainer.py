@@ -110,7 +110,7 @@ class LibraryTrainer(Trainer):
         return None
 
     def counts(self) -> list[dict[str, int]]:
-        counts, steps = optimizers.counts(self.model, self.optimizer), self.global_step()
+        counts, steps = optimizers.counts(self.model.tensors(), self.optimizer), self.global_step()
         if steps is not None and not self.setup.skip_nonfinite:  # it counts a step whose update was skipped
             counts["global_step"] = steps
         return [counts]

@@ -47,7 +47,8 @@ class Torch(Driver):
 
     def preload(self) -> None:
         importlib.import_module("torch._dynamo")  # the first optimizer would, and it costs as much as torch itself
-        for name in _OWN_MODULES:
+        importlib.import_module("fsspec")  # and the first checkpoint this
+        for name in (*_OWN_MODULES, "layouts") if release.has_layouts() else _OWN_MODULES:
             importlib.import_module(f"{__name__}.{name}")
 
     def kvstores(self) -> Mapping[str, KVStore]:
@@ -89,7 +90,8 @@ class Torch(Driver):
         fsdp2 = replace(
             ddp,
             trainer=sharded.Sharded,
-            features=(*plain, "multi_precision"),
+            features=(*ddp.features, "multi_precision"),
+            axes={"shard": -1},
             lacks=lacks,
             conventions={**ddp.conventions, "unused": "zero"},
             tunings=sharded.TUNINGS,
@@ -98,7 +100,12 @@ class Torch(Driver):
         obstacle = release.fsdp2_obstacle(on_gpu=on_gpu)
         if obstacle:
             fsdp2 = replace(fsdp2, lacks={**lacks, "trainer": obstacle})
-        return {"collectives": all_reduce, "two_phase": two_phase, "ddp": ddp, "zero": zero, "fsdp2": fsdp2}
+        found = {"collectives": all_reduce, "two_phase": two_phase, "ddp": ddp, "zero": zero, "fsdp2": fsdp2}
+        if obstacle or not release.has_layouts():
+            return found
+        from kvproof.guest.drivers.torch import layouts
+
+        return {**found, "fsdp2": replace(fsdp2, loads=["tp2"]), **layouts.kvstores(fsdp2)}
 
     def lack_is_lasting(self, feature: str) -> bool:
         return feature != "trainer" and not job.lacks_on_these_gpus(feature)  # FSDP2 depends on the release

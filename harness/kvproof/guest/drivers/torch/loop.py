@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from kvproof.guest import Batch, Dataset, Setup, Trainer, Unobservable, Window, World
-from kvproof.guest.drivers.torch import job, optimizers, release
+from kvproof.guest.drivers.torch import job, optimizers, parts, release
 from kvproof.guest.drivers.torch.model import Model, Weights, inputs, to_numpy
 from kvproof.guest.drivers.torch.network import Network
 
 if TYPE_CHECKING:
+    from kvproof.guest.protocol.observations import Held
     from kvproof.guest.recipes import Array
     from kvproof.guest.workload import Saw
 
@@ -42,7 +43,7 @@ class Loop(Trainer):
         if scaled:
             release.require_unscaling(self.device, setup.dtype)
         # The short interval makes the scale change within a scenario.
-        self.scaler = torch.amp.GradScaler(self.device.type, growth_interval=2, enabled=scaled)
+        self.scaler = self.make_scaler(growth_interval=2, enabled=scaled)
         self._clip_value = setup.optimizer.options.get("clip_gradient")
         # The scaler has two paths. Where `step` is left to unscale, no gradient is seen.
         self._unscales_first = not setup.skip_nonfinite or bool(setup.clip_norm or self._clip_value)
@@ -64,6 +65,16 @@ class Loop(Trainer):
     def make_optimizer(self, **extra: Any) -> Any:
         return optimizers.build(self.setup, self.model, **extra)
 
+    def make_scaler(self, **options: Any) -> Any:
+        return torch.amp.GradScaler(self.device.type, **options)
+
+    def own_groups(self) -> list[Any]:
+        """Return the layers that can be sharded apart. All ranks must call each, and tied ones belong together."""
+        bound = {name for each in self.setup.parameters if each.tied_to for name in (each.name, each.tied_to)}
+        bound |= {each.name for each in self.setup.parameters if each.role == "buffer"}
+        barred = {self.model.places[name][0] for name in bound}
+        return [layer for layer in self.model.layers if layer not in barred]
+
     def extras(self) -> dict[str, Any]:
         """Return what a checkpoint holds beside the model and the optimizer."""
         parts = {"scheduler": self.scheduler, "scaler": self.scaler if self.scaler.is_enabled() else None}
@@ -71,24 +82,39 @@ class Loop(Trainer):
 
     def step(self, window: Window) -> None:
         # The wrappers take the mean over the ranks, so a rank's summed loss is divided by a rank's share of samples.
-        self.learn([batch for (batch,) in window.passes], window.terms / self.world.ranks, evaluates=window.evaluates)
+        self.learn(
+            [batch for (batch,) in window.passes], window.terms / self.world.replicas, evaluates=window.evaluates
+        )
 
-    def learn(self, batches: Sequence[Batch], divisor: float, *, evaluates: bool = False) -> None:
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.wrapped.eval()
+        with torch.no_grad():
+            yield
+        self.wrapped.train()
+        if hasattr(self.wrapped, "reshard"):  # FSDP2 leaves its root gathered for a backward pass that does not come
+            self.wrapped.reshard()
+
+    def backward(self, batches: Sequence[Batch], divisor: float, *, evaluates: bool) -> None:
         for number, batch in enumerate(batches, 1):
             synchronised = number == len(batches) or "sync_every_pass" in self.tunings
             with contextlib.nullcontext() if synchronised else self.no_sync():
                 loss = self.wrapped(**inputs(batch, self.device)).sum() / divisor
                 self.scaler.scale(loss).backward()
             if evaluates:
-                self.wrapped.eval()
-                with torch.no_grad():
+                with self.evaluating():
                     self.wrapped(**inputs(batch, self.device))
-                self.wrapped.train()
+
+    def clip(self, limit: float) -> Any:
+        return torch.nn.utils.clip_grad_norm_(self.wrapped.parameters(), limit)
+
+    def learn(self, batches: Sequence[Batch], divisor: float, *, evaluates: bool = False) -> None:
+        self.backward(batches, divisor, evaluates=evaluates)
         if self._unscales_first:
             self.scaler.unscale_(self.optimizer)
             if self.setup.clip_norm is not None:
-                self._norm = torch.nn.utils.clip_grad_norm_(self.wrapped.parameters(), self.setup.clip_norm)
-            tensors = self.model.tensors()
+                self._norm = self.clip(self.setup.clip_norm)
+            tensors = self.tensors()
             self._gradients = {name: each.grad.clone() for name, each in tensors.items() if each.grad is not None}
             if self._clip_value:  # to the oracle this is part of the optimizer
                 torch.nn.utils.clip_grad_value_(self.wrapped.parameters(), self._clip_value)
@@ -124,29 +150,38 @@ class Loop(Trainer):
             group["lr"] = value * group["lr_mult"]
 
     def set_weights(self, name: str, values: Array) -> None:
-        self.model.assign(name, values)
+        if name in self.model.places:
+            parts.assign(self.model.tensors()[name], values)
 
-    def weights(self) -> list[dict[str, Array]]:
-        return [self.model.weights()]
+    def tensors(self) -> dict[str, Any]:
+        return dict(self.model.tensors())
+
+    def held(self, name: str, tensor: Any) -> Held:
+        """Return this rank's share of a parameter, or of a tensor that is laid out as that is."""
+        return parts.held(tensor)
+
+    def weights(self) -> list[dict[str, Held]]:
+        return [{name: self.held(name, tensor) for name, tensor in self.tensors().items()}]
 
     def gpus_used(self) -> list[int | None]:
         return [self.model.card()]
 
-    def gradients(self) -> list[dict[str, Array]]:
-        return [{name: to_numpy(gradient) for name, gradient in self._gradients.items()}]
+    def gradients(self) -> list[dict[str, Held]]:
+        return [{name: self.held(name, gradient) for name, gradient in self._gradients.items()}]
 
     def state_holder(self) -> Any:
         """Return the optimizer that holds this rank's state."""
         return self.optimizer
 
     def counts(self) -> list[dict[str, int]]:
-        counts = optimizers.counts(self.model, self.state_holder())
+        counts = optimizers.counts(self.tensors(), self.state_holder())
         if self.scheduler is not None:
             counts["scheduler"] = self.scheduler.last_epoch
         return [counts]
 
-    def state(self) -> list[dict[str, Array]]:
-        return [optimizers.state(self.model, self.state_holder())]
+    def state(self) -> list[dict[str, Held]]:
+        entries = optimizers.entries(self.tensors(), self.state_holder())
+        return [{f"{key} of {name}": self.held(name, value) for name, key, value in entries if key != "step"}]
 
     def learning_rate(self) -> float:
         return self._rate
@@ -154,4 +189,4 @@ class Loop(Trainer):
     def norm(self) -> float:
         if self.setup.clip_norm is None:
             raise Unobservable("torch reports a norm only where it clips by it")
-        return float(to_numpy(self._norm))
+        return float(to_numpy(parts.whole(self._norm)))

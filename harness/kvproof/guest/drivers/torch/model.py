@@ -19,11 +19,8 @@ def to_tensor(values: Array, dtype: str, device: Any = "cpu") -> Any:
 
 
 def to_numpy(tensor: Any) -> Array:
-    """Return a whole, dense copy. For a sharded tensor that is a collective, so every rank must ask."""
-    tensor = tensor.detach()
-    if hasattr(tensor, "full_tensor"):
-        tensor = tensor.full_tensor()
-    tensor = tensor.to_dense().cpu()
+    """Return a dense copy."""
+    tensor = tensor.detach().to_dense().cpu()
     array: Array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy().copy()
     return array
 
@@ -53,7 +50,7 @@ class Layer(torch.nn.Module):
             self.register_buffer("weight", weight)
 
     def forward(self, targets: Any, rows: None) -> Any:
-        return 0.5 * (self.weight - targets.to(self.weight.dtype)).square().flatten(1).sum(1)
+        return 0.5 * (self.weight - targets.to(self.weight.dtype)).square().sum(tuple(range(1, targets.ndim)))
 
 
 class Table(torch.nn.Embedding):
@@ -74,6 +71,18 @@ class Weights(torch.nn.Module):
         super().__init__()
         self.places: dict[str, tuple[Any, str]] = {}  # a module, and its attribute
         self._ran_on: Any = None
+
+    def entry(self, batch: Mapping[str, Any]) -> Any:
+        """Return what goes into the first of `layers`, for a batch as `inputs` gives it."""
+        raise NotImplementedError
+
+    def through(self, number: int, x: Any, batch: Mapping[str, Any]) -> Any:
+        """Return what comes out of one layer."""
+        raise NotImplementedError
+
+    def share(self, x: Any, batch: Mapping[str, Any]) -> Any:
+        """Return the batch's summed loss, from what came out of the last layer."""
+        raise NotImplementedError
 
     def card(self) -> int | None:
         """Return the card of the last pass, or else of the weights: Lightning moves them back after a `fit`."""
@@ -102,6 +111,7 @@ class Model(Weights):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.names = [each.name for each in setup.parameters]
+        self._dtype = getattr(torch, setup.dtype)
         layers = {}
         for each in setup.parameters:
             if not each.tied_to:
@@ -119,3 +129,14 @@ class Model(Weights):
         layers = zip(self.names, self.layers)
         self._ran_on = self.layers[0].weight.device
         return sum(layer(targets[name], rows.get(name)) for name, layer in layers if name in targets)
+
+    def entry(self, batch: Mapping[str, Any]) -> Any:
+        targets = next(iter(batch["targets"].values()))
+        return targets.new_zeros(len(targets), dtype=self._dtype)
+
+    def through(self, number: int, x: Any, batch: Mapping[str, Any]) -> Any:
+        targets = batch["targets"].get(self.names[number])
+        return x.clone() if targets is None else x + self.layers[number](targets, None)
+
+    def share(self, x: Any, batch: Mapping[str, Any]) -> Any:
+        return (x * 1).sum()  # a stage sends the gradient on, and that of a bare sum is not contiguous

@@ -91,10 +91,27 @@ class Network(Weights):
             else:
                 setattr(module, key, nn.Parameter(to_tensor(setup.starts[0][name], setup.dtype), each.role != "frozen"))
 
+    def entry(self, batch: Mapping[str, Any]) -> Any:
+        return batch["texts"]["tokens"]
+
+    def through(self, number: int, x: Any, batch: Mapping[str, Any]) -> Any:
+        routed = self.spec.layers[number].form == "experts"
+        return self.layers[number](x, batch["texts"]["routes"]) if routed else self.layers[number](x)
+
+    def share(self, x: Any, batch: Mapping[str, Any]) -> Any:
+        """It goes by torch's mean, which has more ways to go wrong than its sum."""
+        texts = dict(batch["texts"])
+        count = (texts["labels"] != IGNORED).sum()
+        if hasattr(count, "full_tensor"):
+            count = count.full_tensor()
+        elif hasattr(x, "device_mesh"):  # its vocabulary is split
+            texts["targets"] = type(x).from_local(texts["targets"], x.device_mesh)
+        return loss(self.spec.loss, x, texts, "mean") * int(count)
+
     def outputs(self, texts: Mapping[str, Any]) -> Any:
         x = texts["tokens"]
-        for layer, module in zip(self.spec.layers, self.layers):
-            x = module(x, texts["routes"]) if layer.form == "experts" else module(x)
+        for number in range(len(self.layers)):
+            x = self.through(number, x, {"texts": texts})
         return x
 
     def forward(self, texts: Mapping[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -52,9 +53,11 @@ def groups(setup: Setup, model: Weights) -> list[dict[str, Any]]:
     """Return a parameter group for each pair of multipliers. Frozen parameters are in, as with `parameters()`."""
     options, tensors = recipe(setup)[1], model.tensors()
     found: dict[tuple[float, float], dict[str, Any]] = {}
+    taken: set[int] = set()
     for each in setup.parameters:
-        if each.role == "buffer" or each.tied_to:
+        if each.role == "buffer" or each.name not in tensors or id(tensors[each.name]) in taken:
             continue
+        taken.add(id(tensors[each.name]))
         group = found.setdefault((each.lr_mult, each.wd_mult), {"params": [], "lr_mult": each.lr_mult})
         group["params"].append(tensors[each.name])
         if each.lr_mult != 1:
@@ -66,7 +69,7 @@ def groups(setup: Setup, model: Weights) -> list[dict[str, Any]]:
 
 def build(setup: Setup, model: Weights, **extra: Any) -> Any:
     optimizer_class, options = recipe(setup)
-    return optimizer_class(groups(setup, model), **options, **extra)
+    return optimizer_class(groups(setup, model) or [{"params": [], "lr_mult": 1.0}], **options, **extra)
 
 
 def scheduler(setup: Setup, optimizer: Any) -> Any:
@@ -79,15 +82,17 @@ def scheduler(setup: Setup, optimizer: Any) -> Any:
     return torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1.0, end_factor=0.0, total_iters=schedule.length)
 
 
-def _entries(model: Weights, optimizer: Any) -> list[tuple[str, str, Any]]:
-    held = [(name, optimizer.state.get(tensor, {})) for name, tensor in model.tensors().items()]
+def entries(tensors: Mapping[str, Any], optimizer: Any) -> list[tuple[str, str, Any]]:
+    held = [(name, optimizer.state.get(tensor, {})) for name, tensor in tensors.items()]
     return [(name, key, value) for name, state in held for key, value in state.items() if value is not None]
 
 
-def counts(model: Weights, optimizer: Any) -> dict[str, int]:
+def counts(tensors: Mapping[str, Any], optimizer: Any) -> dict[str, int]:
     """Return each parameter's count of updates. SGD keeps none."""
-    return {f"step of {name}": int(value) for name, key, value in _entries(model, optimizer) if key == "step"}
+    return {f"step of {name}": int(value) for name, key, value in entries(tensors, optimizer) if key == "step"}
 
 
 def state(model: Weights, optimizer: Any) -> dict[str, Array]:
-    return {f"{key} of {name}": to_numpy(torch.as_tensor(value)) for name, key, value in _entries(model, optimizer)}
+    return {
+        f"{key} of {name}": to_numpy(torch.as_tensor(value)) for name, key, value in entries(model.tensors(), optimizer)
+    }

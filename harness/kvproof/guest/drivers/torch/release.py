@@ -41,6 +41,13 @@ def fsdp2_obstacle(*, on_gpu: bool) -> str:
     return ""
 
 
+def has_layouts() -> bool:
+    """Say whether it has all that the layouts are composed of."""
+    module = getattr(fsdp, "FSDPModule", None)
+    wanted = ("set_gradient_divide_factor", "set_force_sum_reduction_for_comms")
+    return hasattr(torch.nn.utils, "get_total_norm") and all(hasattr(module, name) for name in wanted)
+
+
 def _average(group: Any, tensor: Any) -> Any:
     return group.allreduce(tensor, op=dist.ReduceOp.AVG)
 

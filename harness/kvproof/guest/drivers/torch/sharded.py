@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed.checkpoint as checkpoint
-from torch.distributed import device_mesh, fsdp
+from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict
 
-from kvproof.guest.drivers.torch import loop, release
-from kvproof.guest.drivers.torch.model import Model, to_numpy, to_tensor
+from kvproof.guest import Layout
+from kvproof.guest.drivers.torch import parts, release
+from kvproof.guest.drivers.torch.checkpoints import Checkpointed
+from kvproof.guest.drivers.torch.model import Model, Weights
 
 if TYPE_CHECKING:
-    from kvproof.guest.recipes import Array
+    from kvproof.guest.protocol.observations import Held
 
 TUNINGS = (  # FSDP2 is slow on the CPU, so options that act in different places go together
     "sync_every_pass+zero_in_place",
@@ -30,27 +30,23 @@ TUNINGS = (  # FSDP2 is slow on the CPU, so options that act in different places
 )
 
 
-@functools.lru_cache(maxsize=None)
-def mesh(device_type: str, ranks: int, *, hybrid: bool = False) -> Any:
-    """Return a mesh, which lasts as long as the process. A hybrid one has two replicas, or one on each rank."""
-    if not hybrid:
-        return device_mesh.init_device_mesh(device_type, (ranks,))
-    copies = ranks if ranks % 2 else 2
-    return device_mesh.init_device_mesh(device_type, (copies, ranks // copies), mesh_dim_names=("replicate", "shard"))
-
-
-class Sharded(loop.Loop):
-    def _own_groups(self) -> list[Any]:
-        """Return the layers to shard apart. Every rank must call each one, and tied layers belong together."""
-        if self.setup.leaves_unused or "one_group" in self.tunings:
-            return []
-        tied = {name for each in self.setup.parameters if each.tied_to for name in (each.name, each.tied_to)}
-        pairs = zip(self.setup.parameters, self.model.layers)
-        free = [layer for each, layer in pairs if each.role != "buffer" and each.name not in tied]
+class Sharded(Checkpointed):
+    def _groups(self) -> list[Any]:
+        free = [] if self.setup.leaves_unused or "one_group" in self.tunings else self.own_groups()
         return free if "group_per_layer" in self.tunings else free[:4:2]  # the root's group takes the others
 
-    def make_model(self) -> Model:
-        return Model(dataclasses.replace(self.setup, dtype="float32") if self.setup.multi_precision else self.setup)
+    def _mesh(self) -> Any:
+        """The tuning `hybrid` has two replicas, or one on each rank."""
+        ranks = self.world.ranks
+        if "hybrid" not in self.tunings:
+            return parts.mesh(self.device.type, self.world.layout)
+        copies = ranks if ranks % 2 else 2
+        return parts.hybrid_mesh(self.device.type, Layout(data=copies, shard=ranks // copies))
+
+    def make_model(self) -> Weights:
+        if self.setup.multi_precision:
+            return Model(dataclasses.replace(self.setup, dtype="float32"))
+        return super().make_model()
 
     def _precision(self) -> Any:
         if self.setup.multi_precision:
@@ -60,12 +56,12 @@ class Sharded(loop.Loop):
     def wrap(self) -> Any:
         release.require_fsdp2(self.device)
         start = {name: each.clone() for name, each in self.model.state_dict().items()} if self.world.rank == 0 else {}
-        options = {"mesh": mesh(self.device.type, self.world.ranks, hybrid="hybrid" in self.tunings)}
+        options = {"mesh": self._mesh()}
         if self.setup.multi_precision or "wide_reduction" in self.tunings:
             options["mp_policy"] = self._precision()
         if "keep_after_forward" in self.tunings:
             options["reshard_after_forward"] = False
-        for module in (*self._own_groups(), self.model):
+        for module in (*self._groups(), self.model):
             fsdp.fully_shard(module, **options)
             if "sum_reduction" in self.tunings:
                 release.method(module, "set_force_sum_reduction_for_comms")(True)
@@ -85,28 +81,7 @@ class Sharded(loop.Loop):
         synchronise(True)
         self.model.set_reshard_after_backward(True)
 
-    def set_weights(self, name: str, values: Array) -> None:
-        weight, whole = self.model.tensors()[name], to_tensor(values, self.setup.dtype, self.device)
-        if hasattr(weight, "device_mesh"):
-            whole = torch.distributed.tensor.distribute_tensor(whole, weight.device_mesh, weight.placements)
-        with torch.no_grad():
-            weight.copy_(whole)
-
-    def weights(self) -> list[dict[str, Array]]:
-        (weights,) = super().weights()
-        if self.setup.multi_precision:  # between passes only the master weights exist
-            weights = {name: to_numpy(to_tensor(each, self.setup.dtype)) for name, each in weights.items()}
-        return [weights]
-
-    def _state(self) -> dict[str, Any]:
-        model, optimizer = state_dict.get_state_dict(self.model, self.optimizer)
-        return {"model": model, "optimizer": optimizer, **self.extras()}
-
-    def save(self, path: str) -> None:
-        checkpoint.save(self._state(), checkpoint_id=path)
-
-    def load(self, path: str) -> None:
-        state = self._state()
-        checkpoint.load(state, checkpoint_id=path)
-        saved = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
-        state_dict.set_state_dict(self.model, self.optimizer, **saved)
+    def held(self, name: str, tensor: Any) -> Held:
+        if self.setup.multi_precision and tensor is self.tensors()[name]:  # between passes only master weights exist
+            tensor = tensor.detach().to(getattr(torch, self.setup.dtype))
+        return super().held(name, tensor)
