@@ -20,8 +20,8 @@ def to_tensor(values: Array, dtype: str, device: Any = "cpu") -> Any:
 
 def to_numpy(tensor: Any) -> Array:
     """Return a dense copy."""
-    tensor = tensor.detach().to_dense().cpu()
-    array: Array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy().copy()
+    tensor = tensor.detach().to_dense().cpu().clone()  # FSDP1 cannot free a storage that numpy has seen
+    array: Array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
     return array
 
 
