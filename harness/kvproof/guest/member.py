@@ -82,7 +82,9 @@ def _answer(session: Session, number: int, request: Message) -> Message:
         return Broken(number, f"a rank takes no {type(request).__name__}")
     except Unobservable as reason:
         return Skipped(str(reason))
-    except Exception as error:
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a framework's own error need not be an `Exception`
         traceback.print_exc()
         sys.stderr.flush()
         if isinstance(error, ContractError):

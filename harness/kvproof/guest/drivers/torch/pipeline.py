@@ -37,7 +37,7 @@ class Stage(torch.nn.Module):
     def forward(self, x: Any, **batch: Any) -> Any:
         for number in self.layers:
             x = self._through(int(number), x, batch)
-        return x if self.layers else x.clone()
+        return x.clone()  # a split backward pass refuses a view, which a DTensor's local tensor is
 
 
 class Pipeline:

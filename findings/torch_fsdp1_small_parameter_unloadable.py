@@ -1,0 +1,27 @@
+"""A distributed checkpoint of FSDP1 does not load if a parameter has fewer rows than there are devices.
+
+Seen in torch 2.13.0. Run: python torch_fsdp1_small_parameter_unloadable.py   (exits 1 if the defect shows)
+"""
+
+import tempfile
+
+import torch
+from gloo_job import show, unit
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+
+def outcome(rank):
+    model = FullyShardedDataParallel(unit(), device_id=torch.device("cpu"), use_orig_params=True)
+    optimizer = torch.optim.Adam(model.parameters())
+    for call in (checkpoint.save, checkpoint.load):
+        try:
+            call(dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder)
+        except checkpoint.CheckpointException as error:
+            return str(error).strip().splitlines()[-1]
+    return "loaded"
+
+
+with tempfile.TemporaryDirectory() as folder:
+    show("saving and loading a weight of one row", outcome, "loaded")
