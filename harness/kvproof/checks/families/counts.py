@@ -1,5 +1,7 @@
 """How many updates are taken and counted, and where the schedule stands."""
 
+from typing import Any
+
 from kvproof.checks.check import CheckContext, check, require
 from kvproof.checks.evidence import UPDATE_COUNTS
 from kvproof.checks.training_plan import TrainingPlan, on_worker, scheduled, sites, with_any_schedule
@@ -37,7 +39,9 @@ def accumulation(context: CheckContext, site: str) -> Scenario:
 
 def _skips(context: CheckContext) -> tuple[str, ...]:
     always = ("last-replica", "first-step", "accumulated", "clipped")
-    return (*always, "nan", "bfloat16") if context.layout.devices <= 2 else always
+    few = ("nan", "bfloat16") if context.layout.devices <= 2 else ()
+    scales = context.replicas <= 2 and all(map(context.offers, ("float16", "multi_precision", "skip_nonfinite")))
+    return (*always, *few, "float16") if scales else (*always, *few)
 
 
 @check("counts.skips", "D3", _skips, sites)
@@ -45,13 +49,14 @@ def skips(context: CheckContext, variant: str, site: str) -> Scenario:
     """A gradient that is not finite on one replica makes all of them skip the step, and leaves no trace.
 
     One element is infinite, or NaN. Weights, moments, counts and the schedule must stand still, and a clean step
-    follows.
+    follows. `float16` has master weights, and is where a trainer scales its loss.
     """
     plan = TrainingPlan(context)
-    if variant == "bfloat16":
-        train = ops.Train(((plan.odd_pass(-1, poisoned="second"),), plan.window()))
-        parameters = plan.coarse_parameters()
-        return plan.scenario("sgd", train, site=site, parameters=parameters, skip_nonfinite=True, dtype=variant)
+    if variant in ("bfloat16", "float16"):
+        scale = 2.0**-4 if variant == "float16" else 1.0  # so the clean step fits under a loss scale of 2 ** 16
+        train = ops.Train(((plan.odd_pass(-1, poisoned="second"),), plan.window(scale=scale)))
+        options: dict[str, Any] = {"skip_nonfinite": True, "dtype": variant, "multi_precision": variant == "float16"}
+        return plan.scenario("sgd", train, site=site, parameters=plan.coarse_parameters(), **options)
     passes = 2 if variant == "accumulated" else 1
     replica = 0 if variant == "first-step" else -1
     odd = plan.odd_pass(replica, poisoned="second", poison="nan" if variant == "nan" else "inf")

@@ -70,16 +70,43 @@ def large(context: CheckContext) -> Scenario:
     return plan.scenario("sgd", plan.train(2, size=1), parameters=parameters)
 
 
+def _mixed_precision(context: CheckContext) -> tuple[str, ...]:
+    offered = all(map(context.offers, ("bfloat16", "multi_precision", "accumulation")))
+    return ("bfloat16",) if offered and context.replicas <= 2 else ()
+
+
+def _accumulated_in_bfloat16(context: CheckContext, site: str, tuning: str = "") -> Scenario:
+    """Each replica has a part of the vector, however they share the weights out. Weight decay shows a stray step."""
+    plan = TrainingPlan(context)
+    vector = plan.parameter("vector", (16,), targets=(8, 15))
+    return plan.scenario(
+        "momentum",
+        plan.train(2, passes=2, size=1),
+        site=site,
+        parameters=[vector, *plan.coarse_parameters()],
+        dtype="bfloat16",
+        multi_precision=True,
+        tuning=tuning,
+    )
+
+
 def _tunings(context: CheckContext) -> Sequence[str]:
     return () if splits_a_network(context) else context.offer.tunings
 
 
-@check("equivalence.tunings", "B1 B3 B4", _tunings, ("", "accumulated", "clipped"))
+def _tuned_runs(context: CheckContext) -> tuple[str, ...]:
+    return ("", "accumulated", "clipped", *_mixed_precision(context))
+
+
+@check("equivalence.tunings", "B1 B3 B4", _tunings, _tuned_runs)
 def tunings(context: CheckContext, tuning: str, variant: str) -> Scenario:
     """Options for speed or memory change no result.
 
-    The driver names them: bucket sizes, overlap, views of gradients and the like.
+    The driver names them: bucket sizes, overlap, views of gradients and the like. `bfloat16` accumulates, with master
+    weights.
     """
+    if variant == "bfloat16":
+        return _accumulated_in_bfloat16(context, on_worker(context), tuning)
     plan = TrainingPlan(context)
     train, parameters = plan.train(passes=2 if variant == "accumulated" else 1), plan.varied_parameters()
     if variant == "clipped":
@@ -104,12 +131,15 @@ def weighting(context: CheckContext, variant: str) -> Scenario:
     return plan.scenario("sgd", ops.Train(windows), site=on_worker(context), also=["gradients"])
 
 
-@check("equivalence.accumulation", "B3", ("2", "3", "short"), sites)
+@check("equivalence.accumulation", "B3", lambda context: ("2", "3", "short", *_mixed_precision(context)), sites)
 def accumulation(context: CheckContext, variant: str, site: str) -> Scenario:
     """A batch split into micro-batches gives the same update, and only one.
 
     Windows follow each other, so a gradient left over from one shows in the next. `short` ends on a shorter window.
+    In `bfloat16`, with master weights, the sum is often kept in a buffer of its own.
     """
+    if variant == "bfloat16":
+        return _accumulated_in_bfloat16(context, site)
     plan = TrainingPlan(context)
     windows = (plan.window(3), plan.window(3), plan.window(2)) if variant == "short" else ()
     train = ops.Train(windows) if windows else plan.train(passes=int(variant))
