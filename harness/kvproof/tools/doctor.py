@@ -22,6 +22,7 @@ from kvproof.model.errors import CannotTell, UsageError
 from kvproof.model.record import Environment, Result
 from kvproof.report.text import counted
 
+_MOST_DEVICES = 8  # in a trial world
 _PLAINEST_CHECKS = ("aggregation.sum", "equivalence.step")
 _EXTRAS = {
     "notebooks": (("nbval", "ipykernel"), "notebooks"),
@@ -106,8 +107,13 @@ def _kvstores(prepared: Prepared, required_gpus: int) -> Iterator[DoctorLine]:
             if offer.unavailable:
                 yield DoctorLine("limit", f"{kvstore}: {offer.unavailable}")
                 continue
-            devices = 1 if offer.own_gpus and description.gpus == 1 else 2
-            world = WorldKey(prepared.target.name, kvstore, devices, 2 if offer.distributed else 1)
+            least, workers = 1 if offer.own_gpus and description.gpus == 1 else 2, 2 if offer.distributed else 1
+            counts = (*range(least, _MOST_DEVICES + 1), 1)
+            devices = next((count for count in counts if not offer.why_not_formed(count, workers)), 0)
+            if not devices:
+                yield DoctorLine("limit", f"{kvstore}: {offer.why_not_formed(least, workers)}")
+                continue
+            world = WorldKey(prepared.target.name, kvstore, devices, workers)
             cells = sorted(cells_of(world, offer), key=lambda cell: cell.check not in _PLAINEST_CHECKS)
             results = (runner.run(cell)[0] for cell in cells)
             skipped = "no check applies"

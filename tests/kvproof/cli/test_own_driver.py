@@ -75,3 +75,10 @@ def test_an_edit_that_keeps_the_drivers_size_and_time_is_seen(kvproof, project):
         driver.write_text(f"assert {condition}\n{text}")
         os.utime(driver, (10**9, 10**9))
         assert kvproof("run", "-n", 0).status == status
+
+
+def test_doctor_tries_a_layout_on_a_device_count_that_forms_it(kvproof, project):
+    project.configure(target="devices = [4]")
+    project.edit_driver("store=MyStore", "store=MyStore, axes={'data': 4}")
+
+    assert "table: runs on 4 devices" in kvproof("doctor").out

@@ -54,6 +54,9 @@ class Jax(Driver):
         jax.config.update("jax_include_full_tracebacks_in_locations", False)  # they slow lowering down
         job.share_programs()
 
+    def lack_is_lasting(self, feature: str) -> bool:
+        return True
+
     def gpus(self) -> int:
         raise Unobservable("the JAX driver uses only CPU devices")
 
