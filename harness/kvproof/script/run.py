@@ -17,7 +17,7 @@ from kvproof.model.storage import digest
 from kvproof.script import event_log
 from kvproof.script.event_log import EventLog
 from kvproof.script.interpreter import Interpreter
-from kvproof.script.judges import completion, schedule, split_difference
+from kvproof.script.judges import completion, derivative, schedule, split_difference
 from kvproof.script.judges.finding import NeedsPatience, NeedsRankReplays, Outcome
 from kvproof.script.judges.lives import NeedsLife
 from kvproof.script.judges.loss_scaling import NeedsScalerProbe
@@ -70,6 +70,8 @@ def _judge(runner: ScriptRunner, trial: Trial) -> dict[str, list[Outcome]]:
                 trial.short_runs.append(runner.run_short(wanted.epoch_batches, wanted.steps))
             except NeedsLife as wanted:
                 trial.lives |= runner.run_lives(wanted.runs)
+            except derivative.NeedsNudges as wanted:
+                trial.nudged = runner.run_nudged(trial.split, wanted.sizes, derivative.STEPS)
             except NeedsScalerProbe as wanted:
                 trial.scaler_probe = runner.run_scaler_probe(trial.devices, wanted.rescale_after, wanted.overflow_at)
 

@@ -99,6 +99,11 @@ class ScriptRunner:
         plan = replace(plan, listing_s=0, rescale_after=rescale_after, overflow_at=overflow_at)
         return self._play("another loss scale, and an overflow on one rank", [plan])[plan.name]
 
+    def run_nudged(self, split: Split, sizes: dict[str, float], steps: int) -> list[list[Trace]]:
+        plan = replace(self._plan("ranks", "rank"), world=split.layout.devices, steps=steps, listing_s=0, split=split)
+        plans = [replace(plan, nudges={name: sign * size for name, size in sizes.items()}) for sign in (1, -1)]
+        return [self._play("the slope of the loss", [each])[plan.name] for each in plans]
+
     def run_trial(
         self,
         devices: int,
@@ -113,7 +118,8 @@ class ScriptRunner:
         ranks = replace(self._plan("ranks", "rank"), world=devices, patient=patient, split=split)
         if rank_replays:
             ranks = replace(ranks, listing_s=0, detail=True)
-        replays = [] if patient else self._replays(split, baseline, of_each_rank=rank_replays)
+        is_alone = split.computes_apart and not baseline.steps  # a mirrored replay would only repeat the ranks
+        replays = [] if patient or is_alone else self._replays(split, baseline, of_each_rank=rank_replays)
         purpose = "reading more samples" if patient else f"with {len(replays)} replays"
         try:
             traces = self._play(f"ranks on {devices} devices, {purpose}", [ranks, *replays])
@@ -174,7 +180,7 @@ class ScriptRunner:
         plan = replace(plan, split=split)
         micro_batches = baseline.steps[0].micro if baseline.steps else 0
         joined = replace(plan, replayed=split.readers, baseline_micro_batches=micro_batches)
-        replays = [joined, replace(joined, name=_PERTURBED, perturb=True)]
+        replays = [replace(joined, detail=split.layout.pipeline > 1), replace(joined, name=_PERTURBED, perturb=True)]
         if of_each_rank:
             replays += [replace(plan, name=f"rank{n}-replay", replayed=[n], detail=True) for n in split.readers]
         return replays

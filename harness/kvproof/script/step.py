@@ -66,6 +66,10 @@ class Step(Struct, kw_only=True):
     def of(self, kind: type[M]) -> list[M]:
         return [event for event in self.events if isinstance(event, kind)]
 
+    @property
+    def clips(self) -> list[Clip]:
+        return self.of(Clip)
+
 
 class _Gatherer:
     def __init__(self, step: Step) -> None:

@@ -32,6 +32,7 @@ class Trial(Struct, kw_only=True):
     short_runs: list[ShortRun] = []  # only made when a judge asks
     reruns: dict[str, "Trial"] = {}  # by check: the script run again with more, where its judge asked for that
     scaler_probe: list[Trace] = []  # the ranks with a lower loss scale, then an overflow; only made when a judge asks
+    nudged: list[list[Trace]] = []  # the ranks with their weights moved one way, and the other; likewise
     declared_epochs: int = 0  # --epochs
     patient: bool = False  # the samples were read at length; only done when a judge asks
     lives: dict[str, list[Trace]] = {}  # the ranks of each long run, by its name; only made when a judge asks
@@ -47,6 +48,14 @@ class Trial(Struct, kw_only=True):
     def among(self, ranks: list[int]) -> "Trial":
         """Return the trial as if it had only these ranks, for a judge that compares those with each other."""
         return replace(self, ranks=[self.ranks[rank] for rank in ranks], everyone=self.ranks)
+
+    def with_ranks(self, ranks: list[Trace]) -> "Trial":
+        return replace(self, ranks=ranks)
+
+    def with_a_loss(self) -> "Trial":
+        """Return it with the ranks of the last stage."""
+        layout = self.split.layout
+        return self.among([at for at in range(self.devices) if layout.index(at, "pipeline") == layout.pipeline - 1])
 
     def readers(self, *, last: bool = False) -> "Trial":
         """Return it with one rank for each batch that is read at a time: of the first stage, or of the last."""

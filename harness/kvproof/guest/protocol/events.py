@@ -78,6 +78,7 @@ class Clip(Routine):
     site: str
     has_limit: bool  # a finite one
     gradient: Sketches  # before it
+    by_norm: bool = False
 
 
 @dataclass

@@ -99,6 +99,7 @@ class Plan(Message):
     limit_s: float = 0.0  # of the CPU from the first step on, after which the run is "stopped"; 0 for none
     overflow_at: int = 0  # if not 0, the run probes a loss scaler: one rank's gradient overflows after so many steps
     rescale_after: int = 0  # in that probe, the scale is lowered after so many of the scaler's iterations
+    nudges: dict[str, float] = field(default_factory=dict)  # by weight: how far a probe moves it from its start
     patient: bool = False  # the samples are read at length, since a quick look did not settle which rank has which
     life: Life = field(default_factory=Life)
     hidden: list[str] = field(default_factory=list)  # an earlier run's checkpoints, which it is not to find

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -67,6 +68,12 @@ def untagged(sketch: bytes) -> tuple[bytes, int | None]:
     if len(sketch) % 8 == 0:
         return sketch, None
     return sketch[:-_TAG_BYTES], int.from_bytes(sketch[-_TAG_BYTES:], "big")
+
+
+def nudge_signs(name: str, step: int) -> list[int]:
+    """Return the direction in which a probe moves a weight at one step: a sign for each sum of its sketch."""
+    bits = random.Random(f"{name} {step}").getrandbits(64)
+    return [1 - 2 * (bits >> at & 1) for at in range(64)]
 
 
 @dataclass

@@ -104,5 +104,7 @@ class BackwardPasses:
                 chosen = set(map(id, parameters))
                 clipped = {name: each for name, each in observer.models.trained().items() if id(each) in chosen}
                 limit = number(next(iter([*args, *kwargs.values()]), None))
-                observer.channel.send(Clip(source_lines.site(), limit is not None, shards.gradient_sketches(clipped)))
+                event = Clip(source_lines.site(), limit is not None, shards.gradient_sketches(clipped))
+                event.by_norm = "norm" in original.__name__
+                observer.channel.send(event)
             return original(parameters, *args, **kwargs)

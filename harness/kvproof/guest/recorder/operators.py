@@ -16,6 +16,7 @@ from kvproof.guest.protocol.events import Collective
 
 from . import source_lines
 from .draws import RandomDraws
+from .hand_clipping import HandClipping
 from .inventory import groups_of_shards
 from .joining import of_peers
 from .observer import Observer
@@ -56,6 +57,7 @@ class Operators(TorchDispatchMode):
         self._terms = observer.loss_terms
         self._draws = RandomDraws(observer)
         self._collectives = itertools.count(1)
+        self._clipping = HandClipping(observer) if observer.plan.nudges else None
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, observer = _kind(operator), self._observer
@@ -64,6 +66,8 @@ class Operators(TorchDispatchMode):
             self.note_collective(str(operator).split(".")[1].strip("_"), args)
         if kind == "collective" and observer.inside_step:  # before it overwrites what it sends
             observer.inside_step(kind, args, None)
+        if self._clipping:
+            self._clipping.note(operator, args)
         result = self._draws.run(operator, args, kwargs or {}, draws=kind == "random")
         if observer.inside_step and kind != "collective":
             observer.inside_step(kind, args, result)

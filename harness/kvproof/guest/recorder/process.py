@@ -40,6 +40,7 @@ from .inventory import Inventory
 from .kept_state import KeptState
 from .loaders import Loaders
 from .membership import Membership, is_helper
+from .nudges import Nudges
 from .observer import Observer
 from .operators import Operators
 from .outbound import Outbound
@@ -68,6 +69,7 @@ class _Recorder:
         Schedules(observer, loaders)
         KeptState(observer)
         Inventory(observer)
+        Nudges(observer)
         self.membership = Membership(observer, self._on_joining)
         Groups(observer, self.membership)
         self._children = Children(observer)

@@ -15,7 +15,18 @@ from torch import Tensor
 
 from kvproof.guest.protocol.shards import Shard, ShardSeen, runs_of, tagged
 
-from .tensors import GRADIENT_WIDTH, STATE_WIDTH, finite, folded, folded_at, local, raw, unwatched, whole
+from .tensors import (
+    GRADIENT_WIDTH,
+    STATE_WIDTH,
+    finite,
+    folded,
+    folded_at,
+    local,
+    raw,
+    sums_and_signs,
+    unwatched,
+    whole,
+)
 
 _BLOCK = 1 << 20  # elements that are indexed at a time
 
@@ -145,6 +156,14 @@ def sketch(tensor: Tensor, weight: Tensor | None = None, *, scale: float = 1.0, 
         for listener in _listeners:
             listener(ShardSeen(_numbers[shard], shard))
     return tagged(raw(_folded(part, shard, width) * scale), _numbers[shard])
+
+
+def direction(weight: Tensor, signs: Tensor) -> Tensor:
+    """Return this rank's part of a tensor whose product with a gradient is that of `signs` with its sketch."""
+    part, shard = part_of(weight)
+    places = _flat(indices(shard), list(shard.shape)) if shard else torch.arange(part.numel(), device="cpu")
+    sums, own = sums_and_signs(places, max(1, min(GRADIENT_WIDTH, elements(weight))))
+    return own * signs[sums]
 
 
 def gradient_sketches(weights: dict[str, Tensor], *, scale: float = 1.0) -> dict[str, bytes]:

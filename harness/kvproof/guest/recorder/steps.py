@@ -113,7 +113,7 @@ class Steps:
         self._updates.end()
         plan = self._observer.plan
         if self._tape.window >= plan.steps:
-            if plan.role != "rank" or plan.overflow_at or not self._loaders.go_on_to_next_epoch():
+            if plan.role != "rank" or plan.overflow_at or plan.nudges or not self._loaders.go_on_to_next_epoch():
                 self._loaders.list_epochs()
                 self._observer.channel.end(Ending("stopped"))
             self._tape.recording = False

@@ -112,11 +112,16 @@ def folded(tensor: Tensor, *, width: int = GRADIENT_WIDTH) -> Tensor:
     return sums
 
 
+def sums_and_signs(places: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Return the sum into which `folded` takes each of these flat indices, and with which sign."""
+    within = places % _CHUNK
+    return within % width, _signs()[places // _CHUNK * _SHIFT % _CHUNK + within]
+
+
 def folded_at(values: Tensor, places: Tensor, width: int) -> Tensor:
     """Return what some elements add to the sums of a tensor in which they have these flat indices."""
-    within = places % _CHUNK
-    signed = values * _signs()[places // _CHUNK * _SHIFT % _CHUNK + within]
-    return torch.zeros(width, dtype=torch.float64, device="cpu").index_add_(0, within % width, signed)
+    sums, sign = sums_and_signs(places, width)
+    return torch.zeros(width, dtype=torch.float64, device="cpu").index_add_(0, sums, values * sign)
 
 
 def finite(tensor: Tensor) -> Tensor:

@@ -9,7 +9,18 @@ import numpy as np
 from kvproof.model.passing import Pass
 from kvproof.model.record import Series
 from kvproof.script import explanations
-from kvproof.script.judges import difference, means, overflow, pieces, replicas, scale, split_difference, state
+from kvproof.script.judges import (
+    derivative,
+    difference,
+    loss_size,
+    means,
+    overflow,
+    pieces,
+    replicas,
+    scale,
+    split_difference,
+    state,
+)
 from kvproof.script.judges.comparison import Comparison, is_finite, norm, step_of
 from kvproof.script.judges.finding import Finding, Note, Outcome, place, skipped, some, unjudged
 from kvproof.script.trial import Trial
@@ -238,6 +249,9 @@ def judge(trial: Trial) -> Iterator[Outcome]:
     if parted and parted.index < equal and (weights or moments or parted.index == trial.together - 1):
         yield _unreduced(trial, parted)
         count = min(count, parted.index)
+    if count and derivative.applies(trial):
+        yield from derivative.judge(trial, count)
+        return
     if not (count and trial.is_replayed):
         yield _unjudged(trial, _why_no_replay(trial) or "the ranks' gradients differ from the first step")
         return
@@ -258,5 +272,8 @@ def judge(trial: Trial) -> Iterator[Outcome]:
     faults = _faults([found for found in outcomes if isinstance(found, Finding)])
     for found in _unless_of_state(trial, faults) or _hidden_mean_of_means(steps):
         yield replace(found, series=series if len(shown) > 1 else None)
+    if trial.split.layout.pipeline > 1 and not faults:
+        for step in [step for step in steps if step.agrees][:3]:
+            yield from loss_size.judge_schedule(step)
     yield from _gaps(trial, steps, outcomes)
     yield from _evidence(steps, outcomes)

@@ -27,6 +27,9 @@ def _read_apart(trial: Trial, one: int, other: int) -> bool:
     differ = all(batches) and any(a != b for a, b in zip(*batches, strict=False))
     if layout.index(one, "pipeline") != layout.index(other, "pipeline"):
         is_last = layout.index(other, "pipeline") == layout.pipeline - 1
+        if trial.mirrored:  # each stage may load only its own half of the samples, and no replay shows that
+            firsts = [rank.epochs[0] for rank in ranks if rank.epochs]
+            differ &= len(firsts) == 2 and firsts[0].fingerprint == firsts[1].fingerprint != 0
         return is_last and differ and not _replay_agrees(trial)
     if not all(inputs) or inputs[0] == inputs[1] or layout.index(one, "pipeline"):
         return False

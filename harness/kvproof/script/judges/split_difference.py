@@ -64,10 +64,8 @@ def _scaled(step: Comparison, factor: float, names: list[str]) -> Finding:
 
 def _of_the_loss(step: Comparison, *, usual: bool) -> Finding | None:
     """Ranks that each compute a part of the loss may each divide by their own count."""
-    layout = step.trial.split.layout
-    last = [rank for rank in range(layout.devices) if layout.index(rank, "pipeline") == layout.pipeline - 1]
-    parts = Comparison(step.trial.among(last), step.index, before_clip=step.before_clip)
-    counts = means.unequal_counts(parts) if len(last) > 1 else None
+    parts = Comparison(step.trial.with_a_loss(), step.index, before_clip=step.before_clip)
+    counts = means.unequal_counts(parts) if len(parts.ranks) > 1 else None
     return explanations.mean_of_means(step, counts, usual=usual, expected=step.expected) if counts else None
 
 

@@ -52,6 +52,12 @@ def _is_state(kept: Kept, trial: Trial, way: str = "") -> bool:
     return (f"carried{way}" in kept.uses or kept.moves_on_rank_0_alone) and not is_data
 
 
+def _is_held_whole(kept: Kept) -> bool:
+    """Ranks that split a model each have their own offsets, copies of their own shards, and counts of their experts."""
+    shapes = {each.shape == kept.first.shape for each in kept.joined.values()}
+    return kept.first.kind not in _COPIES and not kept.is_constant and shapes == {True}
+
+
 def _apart(kept: Kept) -> list[tuple[int, int, float]]:
     """List the steps at which some rank's value is not rank 0's, with that rank and the distance."""
     found = []
@@ -232,13 +238,16 @@ def judge(trial: Trial) -> Iterator[Outcome]:
     if unseen := [event for rank in trial.ranks for event in rank.happened("state-unseen")]:
         yield unjudged("state", f"the script's state could not be read ({place(unseen[0].detail, unseen[0].site)})")
         return
-    if trial.split.computes_apart:
-        yield skipped("state besides the trained weights is not compared where the ranks split the model's computation")
+    if trial.split.computes_apart and (trial.mirrored or trial.split.layout.replicas == 1):
+        yield skipped("state besides the trained weights is not compared between the parts of a split model")
         return
+    trial = trial.readers()
     parted = replicas.first_split(trial, "weights")
     # Once the weights have parted, so does all that is computed with them.
     count = min(parted.index if parted else trial.together + 1, trial.first_uneven_step or trial.together + 1)
     pieces = all_kept(trial, count) if trial.devices > 1 else []
+    if trial.split.computes_apart:
+        pieces = list(filter(_is_held_whole, pieces))
     if count < 2 and parted:
         yield skipped("the ranks' weights differ within the first step")
         return

@@ -6,6 +6,7 @@ from dataclasses import replace
 from kvproof.guest.layout import AXES, Layout
 from kvproof.guest.protocol.shards import Holding, Holdings, Split
 from kvproof.script.judges import replicas
+from kvproof.script.sharding import unaided
 from kvproof.script.sharding.placing import Placing, placings
 from kvproof.script.sharding.survey import ALONE, Axis, NotUnderstood, Survey, batches_of, is_dispatch, is_sum
 from kvproof.script.trial import Trial
@@ -33,6 +34,9 @@ def _in_training(survey: Survey) -> list[list[Holding]]:
 
 def _placings(survey: Survey) -> tuple[Axis, list[Placing]]:
     """Return the pipeline's axis, and how the model is split by hand, if it is."""
+    if not survey.baseline.steps:
+        placing = unaided.placing(survey)
+        return (survey.chain, [placing]) if placing else (ALONE, [])
     held = _in_training(survey)
     if min(map(_elements, held)) >= _elements(survey.whole):
         return ALONE, []
@@ -70,6 +74,9 @@ def _is_context(survey: Survey, axis: Axis) -> bool:
     if survey.has_same_inputs(axis):
         inside = any(each.inside for each in survey.exchanges(axis)[:1])
         return inside and not survey.pools_batches(axis) and len(survey.first_contents(axis)) > 1
+    if not survey.baseline.steps:  # no run shows a whole sample
+        passes = any(each.inside and not is_sum(each) for each in survey.exchanges(axis))
+        return passes and (survey.has_same_batches(axis) or not batches_of(survey.ranks[0], survey.steps))
     if not survey.slices_its_samples(axis):
         return False
     return survey.has_same_batches(axis) or any(each.inside for each in survey.exchanges(axis))
@@ -101,7 +108,7 @@ def _split(survey: Survey, stages: Axis, placing: Placing | None) -> Split:
             axes[kind] = axis
         elif kind == "tensor" and not set(axis.group(0)) <= set(axes.get(kind, ALONE).group(0)):
             raise NotUnderstood("its layers are split along more than one axis, over ranks that share a batch")
-    free = [axis for axis in survey.axes if all(map(axis.crosses, axes.values()))] if survey.whole else []
+    free = [axis for axis in survey.axes if all(map(axis.crosses, axes.values()))]
     if contexts := [axis for axis in free if _is_context(survey, axis)]:
         axes["context"] = max(contexts, key=lambda axis: axis.length)
     computes_apart = bool(axes)
@@ -119,7 +126,7 @@ def splits(trial: Trial) -> list[Split]:
     if not all(rank.steps and rank.of(Holdings) for rank in trial.ranks):
         return [Split(Layout(data=trial.devices))]
     survey = Survey(trial.baseline, trial.ranks)
-    stages, found = _placings(survey) if survey.whole else (ALONE, [])
+    stages, found = _placings(survey)
     if not found or found[0].is_certain:
         return [_split(survey, stages, found[0] if found else None)]
     return [replace(_split(survey, stages, each), is_guess=True) for each in found]

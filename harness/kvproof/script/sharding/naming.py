@@ -12,7 +12,7 @@ from itertools import takewhile
 import numpy as np
 
 from kvproof.guest.protocol.shards import Holding
-from kvproof.script.sharding.survey import ALONE, Axis, Survey, is_dispatch
+from kvproof.script.sharding.survey import ALONE, Axis, Survey, content_of, is_dispatch
 
 Names = list[dict[str, Holding]]  # by rank and its own name: one device's tensor
 
@@ -50,13 +50,6 @@ class Naming:
                 for value in slices_of(each, dimension):
                     self._slices[dimension, value][each.name] = each
 
-    def content(self, rank: int, own: Holding) -> int:
-        """Return the sum of a tensor's hashes. A DTensor's is spread over its mesh."""
-        if not (own.shard and own.mesh):
-            return own.content
-        parts = {each.shard: each.content for peer in own.mesh for each in self._held[peer] if each.name == own.name}
-        return sum(parts.values()) % 2**62
-
     def _first(self, whole: Holding) -> Holding:
         return self._whole[whole.alias_of] if whole.alias_of else whole
 
@@ -91,7 +84,7 @@ class Naming:
     def _with_its_values(self, rank: int, own: Holding) -> Holding | None:
         if own.constant or not own.content:
             return None
-        found = [each for each in self._contents.get(self.content(rank, own), []) if each.shape == own.shape]
+        found = [each for each in self._contents.get(content_of(self._held, rank, own), []) if each.shape == own.shape]
         for dimension in range(len(own.slices)) if not found else ():
             holders = [self._slices.get((dimension, value), {}) for value in slices_of(own, dimension) if value]
             found += [each for name, each in holders[0].items() if all(name in it for it in holders)] if holders else []

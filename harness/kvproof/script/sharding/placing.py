@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from kvproof.guest.protocol.shards import Holding, Holdings, Place, Shard, runs_of
 from kvproof.script.sharding.assembly import cover
 from kvproof.script.sharding.naming import Names, Naming, slices_of
-from kvproof.script.sharding.survey import Axis, NotUnderstood, Survey, is_dispatch
+from kvproof.script.sharding.survey import Axis, NotUnderstood, Survey, content_of, is_dispatch
 
 # Where the values do not show it: shards lie end to end; a fused weight's parts each do; rows are dealt out in turn.
 _GUESSES = ("end to end", "fused", "dealt")
@@ -21,7 +21,7 @@ class Placing:
 class _Placer:
     def __init__(self, survey: Survey, held: list[list[Holding]], stages: Axis, guess: str) -> None:
         self._survey, self._held, self._stages, self._guess = survey, held, stages, guess
-        self._naming = naming = Naming(survey, held, stages)
+        naming = Naming(survey, held, stages)
         is_whole = all(len(each) == len(survey.whole) for each in held)
         names = (naming.alike() if is_whole else None) or naming.by_values() or naming.alike()
         names = names or naming.in_order(dealt=guess == "dealt")
@@ -48,7 +48,7 @@ class _Placer:
         def likelihood(axis: Axis) -> tuple[bool, int, bool]:
             exchanges = self._survey.exchanges(axis)
             contents = {
-                self._naming.content(peer, each) for peer, each in zip(axis.group(rank), peers(axis), strict=True)
+                content_of(self._held, peer, each) for peer, each in zip(axis.group(rank), peers(axis), strict=True)
             }
             of_experts = dimension == 0 and len(own.shape) > 2
             works = bool(exchanges) or self._survey.gathers_weights(axis)
@@ -129,7 +129,7 @@ class _Placer:
                 f"{whole.name} has the shape {own.shape} on rank {rank}, and {whole.shape} on one device"
             )
         if own.shape == whole.shape:
-            is_seen = own.content != 0 and self._naming.content(rank, own) == whole.content
+            is_seen = own.content != 0 and content_of(self._held, rank, own) == whole.content
             self.placing.is_certain &= is_seen or own.constant or own.name == whole.name
             return Place(whole.name)
         runs = [runs_of(self._indices(rank, own, whole, dimension)) for dimension in range(len(own.shape))]

@@ -43,6 +43,12 @@ def weights_of(trace: Trace) -> list[Holding]:
     return [each for event in trace.of(Holdings)[:1] for each in event.tensors if each.kind != "buffer"]
 
 
+def content_of(held: list[list[Holding]], rank: int, own: Holding) -> int:
+    """Return the sum of a tensor's hashes. A DTensor's is spread over its mesh."""
+    parts = {each.shard: each.content for peer in own.mesh or [rank] for each in held[peer] if each.name == own.name}
+    return sum(parts.values()) % 2**62 if own.shard else own.content
+
+
 def fed_calls(step: Step) -> list[Forward]:
     """List the calls that take in the step's data: those at the line of the first, with inputs of its kind."""
     calls = [call for call in step.of(Forward) if call.training and call.shape]

@@ -1,0 +1,96 @@
+"""A pipeline's micro-batches, and the ranks' parts of a batch, add up to a mean over it.
+
+One device runs the same schedule, and so shares a mistake in this. The weights in the loss show it all the same.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+from msgspec.structs import replace
+
+from kvproof.script import explanations
+from kvproof.script.judges import means
+from kvproof.script.judges.comparison import Comparison
+from kvproof.script.judges.finding import Finding, place, some, unjudged
+from kvproof.script.judges.pieces import LEAST_FREEDOM
+from kvproof.script.step import Step
+
+
+def _with_a_loss(step: Step) -> Step:
+    """Leave out the backward passes of earlier stages."""
+    return replace(step, micro_batches=[each for each in step.micro_batches if each.loss is not None])
+
+
+def multiples(step: Comparison) -> list[float]:
+    """List what sums and means over the ranks and the micro-batches can multiply a gradient by, 1 first."""
+    devices = step.trial.split.layout.devices
+    passes = max(1, *(len(_with_a_loss(own).micro_batches) for own in step.ranks))
+    counts = sorted({each * micro for each in range(1, devices + 1) if devices % each == 0 for micro in (1, passes)})
+    return list(dict.fromkeys([1.0, *(a / b for a in counts for b in counts)]))
+
+
+def _takes_a_mean(step: Step) -> bool:
+    """One operator may take the loss and reduce it. A mean then has a gradient no larger than a squared error's."""
+    for micro in step.micro_batches[:1]:
+        for term in micro.terms.values():
+            if not term.distance and term.weight < step.loss_scale:
+                return True
+            largest = max(term.weight, 2 * math.sqrt(term.weight * abs(micro.loss or 0.0)))
+            if term.distance and term.from_scalar and term.total <= 1.01 * largest:
+                return True
+    return False
+
+
+def judge(step: Comparison, runs: Sequence[Step], multiple: float) -> Iterator[Finding]:
+    """The gradient is `multiple` times that of the loss which these processes differentiate, on average."""
+    runs = list(map(_with_a_loss, runs))
+    parts = means.summands(runs, times=multiple)
+    if not parts and multiple != 1:
+        reason = f"the gradient is {multiple:.3g} x that of the loss, which does not show what it is a mean over"
+        yield unjudged("gradients", reason)
+    if any(part.has(1, step.floor) for part in parts) or not _takes_a_mean(runs[0]):
+        return
+    for size in (size for size in multiples(step)[1:] if parts and all(part.has(size, step.floor) for part in parts)):
+        message = f"the gradient is {size:.3g} x that of a mean over the whole batch"
+        pattern = "a sum over micro-batches or ranks is never divided by their number, or is divided twice"
+        # A half may be the script's own constant, as in half a squared error.
+        verdict: Literal["fail", "warn"] = "warn" if size == 0.5 else "fail"
+        yield Finding(verdict, "gradient-factor", message, explanations.line_of_loss(step), pattern=pattern)
+
+
+def judge_schedule(step: Comparison) -> Iterator[Finding]:
+    """See what the replay of a pipeline made of its micro-batches' gradients after their backward passes."""
+    if step.joined is None or len(passes := _with_a_loss(step.joined).micro_batches) < 2:
+        return
+    own = [
+        each
+        for each in step.joined.micro_batches
+        if each.gradient and each.gradient.keys() == passes[0].gradient.keys()
+    ]
+    if len(own) != len(passes):
+        return
+    vectors = np.array([step.vector(each.gradient) for each in own]) / step.joined.loss_scale
+    reached = np.where(step.only([name for name in step.names if name in own[0].gradient]), step.expected, 0)
+    weights = np.linalg.lstsq(vectors.T, reached, rcond=None)[0]
+    if len(reached) < len(own) + LEAST_FREEDOM or step.misfits(reached, weights @ vectors):
+        return
+    fitting = (each for each in multiples(step) if not step.misfits(reached, each * vectors.sum(axis=0)))
+    if multiple := next(fitting, None):
+        yield from (each for each in judge(step, [step.joined], multiple) if not each.unjudged)
+    elif weights.min() > step.floor and weights.max() > 1.5 * weights.min() and not step.precision.endswith("16"):
+        message, where = (
+            "the micro-batches of one step have unequal weights",
+            place(f"step {step.index + 1}", step.sites["backward"]),
+        )
+        pattern = "a schedule that scales its gradients scales those of an earlier call again: scale the loss instead"
+        yield Finding(
+            "fail",
+            "wrong-weighting",
+            message,
+            where,
+            some((f"{each:.3g}" for each in weights), 8),
+            "equal ones",
+            pattern,
+        )
