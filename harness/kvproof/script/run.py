@@ -23,6 +23,7 @@ from kvproof.script.judges.lives import NeedsLife
 from kvproof.script.judges.loss_scaling import NeedsScalerProbe
 from kvproof.script.judges.short_runs import NeedsShortRun
 from kvproof.script.progress import Progress
+from kvproof.script.recording import Trace
 from kvproof.script.request import Request
 from kvproof.script.runner import ScriptRunner
 from kvproof.script.sharding import layouts
@@ -44,9 +45,11 @@ def _run_as_split(runner: ScriptRunner, first: Trial) -> Trial:
     """The first run shows how the ranks share out the work. If they are no replicas, they run again, knowing that."""
     holdings = [event for rank in first.ranks for event in rank.of(Holdings)[:1]]
     try:
+        if layouts.shows_one_part(first):
+            first = replace(first, baseline=Trace(), mirrored=True)
         splits = layouts.splits(first)
-    except NotUnderstood as reason:
-        return replace(first, not_understood=str(reason), holdings=holdings)
+    except Exception as error:  # a fault in this must not cost the report
+        return replace(first, not_understood=str(error) if isinstance(error, NotUnderstood) else repr(error))
     trials = [replace(first, split=splits[0])] if not splits[0].computes_apart else []
     for split in splits if not trials else ():
         trials.append(runner.run_trial(first.devices, first.baseline, split))
@@ -134,7 +137,8 @@ def run_checks(
         trial = _run_as_split(runner, runner.run_trial(devices, baseline))
         subject = Subject(request.name, request.replay_command(devices), request.intended)
         verdicts = Verdicts(_judge(runner, trial), trial, subject)
-        baseline, each_s = trial.baseline, round((time.monotonic() - began) / len(verdicts.results), 3)
+        baseline = trial.baseline if trial.baseline.steps else baseline
+        each_s = round((time.monotonic() - began) / len(verdicts.results), 3)
         timed = [replace(result, duration_s=each_s) for result in verdicts.results]
         results += _with_event_log(timed, EventLog(subject=subject, trial=trial), out) if out else timed
         unused -= verdicts.causes

@@ -37,7 +37,10 @@ for name in names:
         [file] = Path("report/evidence").iterdir()
         log = event_log.load(file)
     log.subject = Subject("train.py", "kvproof script train.py", {})
-    traces = [*log.trial.scaler_probe, *(rank for ranks in log.trial.lives.values() for rank in ranks)]
+    traces = [
+        *log.trial.scaler_probe,
+        *(rank for ranks in (*log.trial.lives.values(), *log.trial.nudged) for rank in ranks),
+    ]
     for run in (log.trial, *log.trial.reruns.values()):
         traces += [run.baseline, run.joined_replay, run.perturbed_replay, *run.ranks, *run.rank_replays]
     for trace in traces:

@@ -105,4 +105,5 @@ def test_the_verdict_and_the_cause_are_right(name, spelling, shared, tmp_path):
             # A count that is written out comes from the replay's own labels, where it was handed the ranks' inputs.
             if spelling == "respelled" and case.get("rank_by_rank_if_respelled"):
                 against = "the mean"
-            assert results["equivalence.gradient"].message.startswith(f"{taken} match {against}")
+            expected = "16 steps match the slope" if case.get("by_slope") else f"{taken} match {against}"
+            assert results["equivalence.gradient"].message.startswith(expected)

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from kvproof.guest.protocol import events
 
 from . import loss_terms, source_lines
+from .inventory import groups_of_shards
 from .joining import distance
 from .observer import Observer
 from .patching import after_import, wrap
@@ -90,7 +91,11 @@ class Forward(TorchFunctionMode):
 
     def _run(self, original: Callable[..., Any], module: Module, args: Any, kwargs: Any) -> Any:
         observer = self._observer
-        self._event.on_shards |= _holds_shards(module)
+        if _holds_shards(module):
+            self._event.on_shards = True
+            with self._tape.paused(), unwatched():
+                groups = (group for weight in module._parameters.values() for group in groups_of_shards(weight))
+                observer.window.computed_over.update(map(tuple, groups if not self._tape.window else ()))
         observer.layer = observer.models.layers.get(id(module), observer.layer)
         observer.model_depth += 1
         try:

@@ -46,6 +46,7 @@ def _unreduced(trial: Trial, found: replicas.Split) -> Finding:
             "each copy of a weight has only its rank's part of the gradient, or is scaled in its own way: "
             "sum it over the ranks that split the tokens or the heads, or over the stages that it is tied across"
         )
+        pattern += ". Dropout on activations that each rank has whole needs one seed on all of them" * step.drops_out
     elif len(found.names) < len(step.gradient):
         pattern = "these parameters are left out of the reduction, as when they are made or unfrozen after the DDP wrap"
     elif "manual reduction" in step.sites or "reduction" in step.sites:

@@ -16,6 +16,7 @@ from kvproof.script.judges import run_length, schedule_length, short_runs
 from kvproof.script.judges.finding import Finding, Outcome, place, skipped
 from kvproof.script.judges.schedule_length import Span
 from kvproof.script.recording import Step, Trace
+from kvproof.script.sharding.survey import fed_calls
 from kvproof.script.trial import Trial
 
 _SLACK = 0.15  # of a position in the run: padding and whole batches change an epoch's length
@@ -100,6 +101,12 @@ def _samples_ratio(trial: Trial, optimizer: int) -> float:
     own, other = (short_runs.steps_per_epoch(trace, optimizer) for trace in (trial.ranks[0], trial.baseline))
     if own and other:
         return other / own
+    if trial.split.computes_apart:
+        ranks, one = (
+            sum(call.samples for step in steps for call in fed_calls(step))
+            for steps in (trial.readers().at(0), trial.baseline.steps[:1])
+        )
+        return ranks / max(1, one)
     return sum(step.samples for step in trial.at(0)) / max(1, trial.baseline.steps[0].samples)
 
 

@@ -13,6 +13,7 @@ from kvproof.script import explanations
 from kvproof.script.judges import difference, means, pieces
 from kvproof.script.judges.comparison import FEWEST_TO_BE_PARALLEL, Comparison, norm
 from kvproof.script.judges.finding import Finding, skipped, some, unjudged
+from kvproof.script.sharding.survey import weights_of
 from kvproof.script.trial import Trial
 
 _KINK = 0.05
@@ -77,6 +78,8 @@ def _differs(step: Comparison) -> Finding:
         pattern = (
             "the backward pass does not cross from one rank to another, as through a collective that has no autograd"
         )
+        if lacking[0] not in step.ranks[0].weights:
+            message, pattern = f"no rank computes with {some(lacking)}", "the stages leave out some of the layers"
     elif all(name in factors for name in names if step.only([name]).sum() >= FEWEST_TO_BE_PARALLEL) and factors:
         listed = some(f"{name} x {factors[name]:.3g}" for name in names if name in factors)
         cause, message = "gradient-factor", f"the gradients are unequal multiples of one device's: {listed}"
@@ -92,6 +95,9 @@ def _differs(step: Comparison) -> Finding:
 def _why_unsure(step: Comparison) -> str:
     if step.joined is None:
         return "the replay on one device gave no gradient to compare with"
+    known = {each.name for each in weights_of(step.trial.baseline)}
+    if step.trial.split.places and (late := [name for name in step.joined.gradient if name not in known]):
+        return f"{some(late)} was made after the first step, which is when kvproof places the ranks' tensors"
     if step.has_a_parallel:
         return ""
     if not step.joined_is_fed:

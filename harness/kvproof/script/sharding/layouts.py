@@ -14,7 +14,8 @@ from kvproof.script.trial import Trial
 
 def _elements(held: list[Holding]) -> int:
     """Count a tensor that says what it is a shard of as that whole."""
-    counted = (each for each in held if not each.alias_of and each.in_model)
+    in_models = any(each.in_model for each in held)  # an optimizer may hold copies of those weights
+    counted = (each for each in held if not each.alias_of and each.in_model == in_models)
     return sum(each.shard.elements if each.shard else math.prod(each.shape) for each in counted)
 
 
@@ -45,7 +46,7 @@ def _placings(survey: Survey) -> tuple[Axis, list[Placing]]:
     together = any(survey.exchanges(axis) or survey.gathers_weights(axis) for axis in survey.axes)
     if not (apart or together or survey.chain != ALONE):  # replicas, of a model whose size follows the device count
         return ALONE, []
-    return survey.chain, placings(survey, [[each for each in own if each.in_model] for own in held], survey.chain)
+    return survey.chain, placings(survey, held, survey.chain)
 
 
 def _shares_a_batch(survey: Survey, axis: Axis) -> bool:
@@ -119,6 +120,16 @@ def _split(survey: Survey, stages: Axis, placing: Placing | None) -> Split:
     sharing = [axis for name, axis in axes.items() if name in ("pipeline", "context", "tensor")]
     same_inputs = "pipeline" not in axes and all(map(survey.has_same_inputs, sharing))
     return Split(_layout(survey.devices, axes), placing.places if placing else [], computes_apart, same_inputs)
+
+
+def shows_one_part(trial: Trial) -> bool:
+    """Say whether one device trains only a rank's part of the model, since the script fixes its groups' sizes."""
+    if not (trial.baseline.steps and all(rank.steps and rank.of(Holdings) for rank in trial.ranks)):
+        return False
+    survey = Survey(trial.baseline, trial.ranks)
+    if survey.chain != ALONE or _elements(survey.whole) > min(map(_elements, survey.held)):
+        return False
+    return unaided.placing(survey) is not None
 
 
 def splits(trial: Trial) -> list[Split]:

@@ -53,7 +53,7 @@ class Naming:
     def _first(self, whole: Holding) -> Holding:
         return self._whole[whole.alias_of] if whole.alias_of else whole
 
-    def _covering(self, names: Names | None) -> Names | None:
+    def _covering(self, names: Names | None, *, wholly: bool = True) -> Names | None:
         """Return the names if all of the ranks' tensors have one, and every weight of one device's is among them."""
         if names is None or any(
             each.name not in own for own, held in zip(names, self._held, strict=True) for each in held
@@ -63,7 +63,7 @@ class Naming:
         wanted = {
             each.name for each in self._survey.whole if not each.alias_of and (each.used or self._stages == ALONE)
         }
-        return names if wanted <= {whole.name for own in names for whole in own.values()} else None
+        return names if not wholly or wanted <= {whole.name for own in names for whole in own.values()} else None
 
     def alike(self) -> Names | None:
         """Each tensor has the name that it has on one device."""
@@ -101,7 +101,18 @@ class Naming:
         fitting = (each for each in options if each and _stem(each.name) == _stem(own.name) and _can_be_of(own, each))
         return next((each for each in fitting if each not in found.values()), None)
 
-    def by_values(self) -> Names | None:
+    def with_a_gap(self) -> Names | None:
+        """The stages may leave out a layer. Stages that are only seeded alike would have the same ones."""
+        names = self.by_values(wholly=False) if self._stages != ALONE else None
+        tied = {each.alias_of for each in self._survey.whole}
+        line = (
+            [name for rank in self._stages.group(0) for name in {each.name for each in names[rank].values()} - tied]
+            if names
+            else []
+        )
+        return names if len(set(line)) == len(line) else None
+
+    def by_values(self, *, wholly: bool = True) -> Names | None:
         names = []
         for rank, held in enumerate(self._held):
             found = {own.name: whole for own in held if (whole := self._with_its_values(rank, own))}
@@ -110,7 +121,7 @@ class Naming:
                 if whole:
                     found[own.name] = whole
             names.append(found)
-        return self._covering(names)
+        return self._covering(names, wholly=wholly)
 
     def in_order(self, *, dealt: bool) -> Names | None:
         """With `dealt`, experts go to the ranks in turn, and a rank's second stage is on the way back."""

@@ -24,7 +24,7 @@ class _Placer:
         naming = Naming(survey, held, stages)
         is_whole = all(len(each) == len(survey.whole) for each in held)
         names = (naming.alike() if is_whole else None) or naming.by_values() or naming.alike()
-        names = names or naming.in_order(dealt=guess == "dealt")
+        names = names or naming.in_order(dealt=guess == "dealt") or naming.with_a_gap()
         if names is None:
             counts = ", ".join(str(len(each)) for each in held)
             raise NotUnderstood(

@@ -157,8 +157,8 @@ class Survey:
         linked = {0}
         links = [
             {rank, event.peer}
-            for rank, trace in enumerate(self.ranks)
-            for event in trace.steps[0].of(Collective)
+            for rank, events in enumerate(self._forward)
+            for event in events
             if event.peer is not None and not event.inside and "float" in event.dtype and not event.of_gradients
             if math.prod(event.shape) > 1
         ]
@@ -176,6 +176,8 @@ class Survey:
 
     def slices_its_samples(self, axis: Axis) -> bool:
         """Say whether the ranks' inputs are one device's cut along a later dimension, as sequences are."""
+        if not self.baseline.steps:
+            return False
         calls = [fed_calls(trace.steps[0]) for trace in (self.baseline, *(self.ranks[each] for each in axis.group(0)))]
         if not all(calls) or len({len(each[0].shape) for each in calls}) > 1:
             return False

@@ -18,19 +18,31 @@ class _Unaided:
             used = {each.name for held in self._held for each in held if each.used}
             self._held = [[each for each in held if each.used or each.name not in used] for held in self._held]
         self._by_name = [{each.name: each for each in held} for held in self._held]
-        working = (axis for axis in survey.axes if survey.exchanges(axis) or survey.gathers_weights(axis))
-        self._axes = [axis for axis in working if axis.crosses(self._stages)]
+        self._axes = [axis for axis in survey.axes if axis.crosses(self._stages) and self._splits_something(axis)]
         if any(rank.of(Holdings)[0].computed_over for rank in survey.ranks):  # its DTensors are what it splits
             self._axes = [axis for axis in self._axes if any(map(is_dispatch, survey.exchanges(axis)))]
+
+    def _splits_something(self, axis: Axis) -> bool:
+        joins = any(each.inside for each in self._survey.exchanges(axis)) or self._survey.gathers_weights(axis)
+        held = ((axis.group(rank), own) for rank, each in enumerate(self._held) for own in each if own.has_gradient)
+        apart = (
+            (group, own)
+            for group, own in held
+            if not (own.content or own.constant) or self._start_apart(own.name, group)
+        )
+        # Replicas that start apart still get one gradient.
+        return joins and any(self._differ(own, group, "gradient", 0) for group, own in apart)
 
     def _start_apart(self, name: str, ranks: list[int]) -> bool:
         held = [(rank, self._by_name[rank].get(name)) for rank in ranks]
         return len({own and content_of(self._survey.held, rank, own) for rank, own in held}) > 1
 
+    def _differ(self, own: Holding, ranks: list[int], part: str, step: int) -> bool:
+        sketches = [getattr(self._survey.ranks[rank].steps[step], part).get(own.known_as) for rank in ranks]
+        return not all(sketches) or replicas.split(step, [{own.name: each} for each in sketches]) is not None
+
     def _part(self, own: Holding, ranks: list[int]) -> bool:
-        last = self._survey.steps - 1
-        sketches = [self._survey.ranks[rank].steps[last].weights.get(own.known_as) for rank in ranks]
-        return replicas.split(last, [{own.name: each} if each else {} for each in sketches]) is not None
+        return own.kind == "trained" and self._differ(own, ranks, "weights", self._survey.steps - 1)
 
     def _is_split(self, rank: int, own: Holding, axis: Axis) -> bool:
         group = axis.group(rank)
