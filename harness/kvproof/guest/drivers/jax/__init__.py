@@ -9,6 +9,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.extend.backend import clear_backends
 
 from kvproof.guest import Driver, KVStore, Unobservable, World
 from kvproof.guest.drivers.jax import job, optimizers
@@ -51,8 +54,8 @@ class Jax(Driver):
 
     def preload(self) -> None:
         jax.config.update("jax_platforms", "cpu")  # so that it looks for no other hardware
-        jax.config.update("jax_include_full_tracebacks_in_locations", False)  # they slow lowering down
-        job.share_programs()
+        if not self.launched:
+            job.share_programs()
 
     def lack_is_lasting(self, feature: str) -> bool:
         return True
@@ -82,12 +85,33 @@ class Jax(Driver):
             "shard_map-tp2": replace(shard_map, axes={"data": -1, "tensor": 2}, tunings=("grad_outside+remat",)),
             "pmap": replace(jit, trainer=Pmap, tunings=("donation",)),
             "multihost-fsdp4": replace(
-                jit, axes={"shard": 4}, distributed=True, store=Collectives, lacks=_LACKS, loads=("jit",)
+                jit,
+                axes={"shard": 4},
+                distributed=True,
+                store=Collectives,
+                features=(*_FEATURES, "strict_entry"),
+                lacks=_LACKS,
+                entry_points={"initialize": self._enter},
+                loads=("jit",),
             ),
         }
 
     def variables(self, world: World) -> Mapping[str, str]:
         return job.variables()
 
-    def join(self, world: World) -> int:
+    def _enter(self, world: World) -> int:
+        if self.launched:
+            raise Unobservable("the JAX driver starts its own processes, and takes no launcher")
+        if self.kvstores()[world.kvstore].distributed:
+            job.connect(world)
         return job.start(world)
+
+    def join(self, world: World) -> int:
+        return self._enter(world)
+
+    def probe(self, world: World) -> float:
+        return float(multihost_utils.process_allgather(np.float32(jax.process_index() + 1)).sum())
+
+    def leave(self, world: World) -> None:
+        jax.distributed.shutdown()
+        clear_backends()

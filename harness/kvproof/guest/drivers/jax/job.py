@@ -27,14 +27,17 @@ _QUICK_COMPILING = (
 READING = ("data", "shard")  # the mesh's axes along which devices read different batches
 
 
-def start(world: World, *, port: int = 0) -> int:
-    """Make this process's devices, and return the number of processes. `port` is a place in `world.ports`."""
-    if world.ranks > 1:
-        address = f"{_LOOPBACK}:{world.ports[port]}"
-        jax.distributed.initialize(
-            address, world.ranks, world.rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
-        )
-        _keep_gloo_on_loopback()
+def connect(world: World) -> None:
+    """Join the other processes. JAX is told everything, so that it asks no cluster, and listens only on loopback."""
+    address = f"{_LOOPBACK}:{world.ports[0]}"
+    jax.distributed.initialize(
+        address, world.ranks, world.rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    _keep_gloo_on_loopback()
+
+
+def start(world: World) -> int:
+    """Make this process's devices, and return the number of processes."""
     jax.config.update("jax_num_cpu_devices", world.devices)
     return int(jax.process_count())
 
@@ -46,7 +49,7 @@ def _keep_gloo_on_loopback() -> None:
 
 
 def variables() -> dict[str, str]:
-    return {"XLA_FLAGS": os.environ.get("XLA_FLAGS", " ".join(_QUICK_COMPILING))}
+    return {"XLA_FLAGS": os.environ.get("XLA_FLAGS", " ".join(_QUICK_COMPILING)), "no_grpc_proxy": _LOOPBACK}
 
 
 def share_programs() -> None:

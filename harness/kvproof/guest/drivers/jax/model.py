@@ -106,12 +106,13 @@ class Quadratic(Model):
         }
 
     def loss(self, weights: Mapping[str, Any], inputs: Mapping[str, Any], join: Join) -> Any:
-        def of_use(name: str, owner: str) -> Any:
-            targets = inputs["targets"][name]
-            terms = optax.losses.l2_loss(jnp.broadcast_to(weights[owner], targets.shape), targets)
-            return terms.sum(where=inputs["mask"][name][:, None])
+        targets, masks = inputs["targets"], inputs["mask"]
+        return join(sum(_half_squares(weights[owner], targets[name], masks[name]) for name, owner in self.owners))
 
-        return join(sum(of_use(*pair) for pair in self.owners))
+
+@jax.jit  # so that it is traced once for all weights of a shape
+def _half_squares(weight: Any, targets: Any, mask: Any) -> Any:
+    return optax.losses.l2_loss(jnp.broadcast_to(weight, targets.shape), targets).sum(where=mask[:, None])
 
 
 @dataclass(frozen=True)
