@@ -16,7 +16,7 @@ from jax.extend.backend import clear_backends
 from kvproof.guest import Driver, KVStore, Unobservable, World
 from kvproof.guest.drivers.jax import job, optimizers
 from kvproof.guest.drivers.jax.collectives import Collectives
-from kvproof.guest.drivers.jax.trainers import Jit, Pmap, ShardMap
+from kvproof.guest.drivers.jax.trainers import Jit, JitWithMultiSteps, Pmap, ShardMap
 
 _FEATURES = (
     *("float16", "bfloat16", "float64", "clip_norm", "clip_gradient", "skip_nonfinite", "resize"),
@@ -74,7 +74,7 @@ class Jax(Driver):
         shard_map = replace(jit, trainer=ShardMap)
         # With a second axis, be it 1 long, a layout needs two devices. On one, these would only repeat `jit`.
         return {
-            "jit": replace(jit, tunings=("summed_steps",), loads=("jit-fsdp-tp2",)),
+            "jit": replace(jit, trainer=JitWithMultiSteps, tunings=("summed_steps",), loads=("jit-fsdp-tp2",)),
             "jit-fsdp": replace(jit, axes={"data": 1, "shard": -1}, tunings=("one_program+donation",), loads=("pmap",)),
             "jit-fsdp-tp2": replace(
                 jit, axes={"shard": -1, "tensor": 2}, tunings=("one_program+donation+remat",), loads=("jit-fsdp",)
@@ -83,7 +83,7 @@ class Jax(Driver):
                 shard_map, axes={"data": -1, "shard": 1}, store=Collectives, tunings=("grad_outside",)
             ),
             "shard_map-tp2": replace(shard_map, axes={"data": -1, "tensor": 2}, tunings=("grad_outside+remat",)),
-            "pmap": replace(jit, trainer=Pmap, tunings=("donation",)),
+            "pmap": replace(jit, trainer=Pmap, tunings=("donation+multi_steps",)),
             "multihost-fsdp4": replace(
                 jit,
                 axes={"shard": 4},

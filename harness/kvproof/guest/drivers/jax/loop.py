@@ -28,7 +28,7 @@ _FEWEST_ROWS = 2  # so that batches of one and of two samples share their progra
 
 @dataclass(frozen=True)
 class Update:
-    """A pure function that hands one micro-batch's gradients to the optimizer."""
+    """A pure function that hands gradients to the optimizer."""
 
     rule: optimizers.Rule
 
@@ -60,13 +60,15 @@ def _compiled_step(gradients: Any, update: Any, donates: bool) -> Any:
 class Loop(Trainer):
     """Gradient and update are two programs, since scenarios share far more of those than of whole steps."""
 
+    multi_steps = False  # `optax.MultiSteps` accumulates the micro-batches' gradients, where the loop would add them up
+
     def __init__(self, world: World, setup: Setup) -> None:
         super().__init__(world, setup)
         job.allow(setup.dtype)
         self.tunings = frozenset(setup.tuning.split("+"))
         self.mesh = job.mesh_of(world.layout)
         self.model: Model = model_of(setup, world.layout)
-        self.rule = optimizers.rule_of(setup, summed="summed_steps" in self.tunings)
+        self.rule = optimizers.rule_of(setup, self._accumulation())
         self._specs = self.model.storage_specs()
         weights = {name: self.model.stored(values) for name, values in setup.starts[0].items()}
         if world.ranks > 1:
@@ -75,6 +77,11 @@ class Loop(Trainer):
         self.held, self.optimizer_state = self.place((weights, optimizer.init(weights)))
         self._gradients, self._update = self.gradient_program(), self.update_program()
         self._loss = 0.0
+
+    def _accumulation(self) -> str:
+        if not self.setup.accumulates or not (self.multi_steps or self.tunings & {"multi_steps", "one_program"}):
+            return ""
+        return "sum" if "summed_steps" in self.tunings else "mean"
 
     def gradient_program(self) -> Any:
         """Return a compiled function of (weights, inputs, divisor): the summed loss over divisor, and its gradients."""
@@ -119,18 +126,29 @@ class Loop(Trainer):
 
     def step(self, window: Window) -> None:
         passes, rows = len(window.passes), self._rows(window.passes)
-        averaged = passes if self.rule.accumulation == "mean" else 1
-        divisor, self._loss = window.terms / averaged, 0.0
-        for batches in window.passes:
-            inputs = self.feed([self.model.inputs(batch, rows) for batch in batches])
-            if "one_program" in self.tunings:
-                whole = _compiled_step(self._gradients, self._update, "donation" in self.tunings)
-                loss, after = whole(self.held, self.optimizer_state, inputs, divisor, passes)
-            else:
-                loss, gradients = self._gradients(self.held, inputs, divisor)
-                after = self._update(self.held, self.optimizer_state, gradients, passes)
-            self.held, self.optimizer_state = jax.block_until_ready(after)
-            self._loss += self._number(loss) / averaged
+        fed = [self.feed([self.model.inputs(batch, rows) for batch in batches]) for batches in window.passes]
+        if self.rule.accumulation or "one_program" in self.tunings:
+            averaged = passes if self.rule.accumulation == "mean" else 1
+            self._loss = sum(self._hand_over(inputs, window.terms / averaged, passes) for inputs in fed) / averaged
+            return
+        found = [jax.block_until_ready(self._gradients(self.held, inputs, float(window.terms))) for inputs in fed]
+        self._loss = sum(self._number(loss) for loss, _ in found)
+        gradients = functools.reduce(optax.tree.add, [each for _, each in found])
+        self._keep(self._update(self.held, self.optimizer_state, gradients, 1))
+
+    def _hand_over(self, inputs: Any, divisor: float, passes: int) -> float:
+        """Give the optimizer the gradients of one micro-batch, and return its loss."""
+        if "one_program" in self.tunings:
+            whole = _compiled_step(self._gradients, self._update, "donation" in self.tunings)
+            loss, after = whole(self.held, self.optimizer_state, inputs, divisor, passes)
+        else:
+            loss, gradients = self._gradients(self.held, inputs, divisor)
+            after = self._update(self.held, self.optimizer_state, gradients, passes)
+        self._keep(after)
+        return self._number(loss)
+
+    def _keep(self, after: Any) -> None:
+        self.held, self.optimizer_state = jax.block_until_ready(after)
 
     def _number(self, array: Any) -> float:
         return float(self.blocks(array)[0][0])

@@ -93,7 +93,7 @@ class Rule:
         return optax.chain(optax.freeze(frozen), chain) if any(frozen.values()) else chain
 
 
-def rule_of(setup: Setup, *, summed: bool) -> Rule:
+def rule_of(setup: Setup, accumulation: str) -> Rule:
     options, schedule = dict(setup.optimizer.options), setup.optimizer.schedule
     rate = options.pop("learning_rate")
     return Rule(
@@ -107,7 +107,7 @@ def rule_of(setup: Setup, *, summed: bool) -> Rule:
         ),
         clips=setup.clip_norm is not None,
         skips=setup.skip_nonfinite,
-        accumulation="" if not setup.accumulates else "sum" if summed else "mean",
+        accumulation=accumulation,
     )
 
 

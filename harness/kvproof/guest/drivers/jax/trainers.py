@@ -53,6 +53,10 @@ class Jit(Loop):
         return _by_compiler(self.model, "remat" in self.tunings)
 
 
+class JitWithMultiSteps(Jit):
+    multi_steps = True
+
+
 @reused
 def _by_hand(model: Model, remat: bool, outside: bool) -> Any:
     def loss(weights: Any, inputs: Any, divisor: Any) -> Any:
