@@ -111,6 +111,20 @@ IN_TORCH = {
     "sampler_ignores_the_epoch": ("ddp", 2, "data.order[shuffled]", "same-order"),
     "sampler_seeds_each_rank_apart": ("ddp", 2, "data.coverage[shuffled]", "samples-dropped"),
     "sampler_ignores_drop_last": ("ddp", 2, "data.coverage[drop-last]", "samples-repeated"),
+    "column_input_is_not_reduced": ("tp2", 2, "network.step[momentum]", "wrong-gradient"),
+    "last_stage_is_not_scaled": ("pp2", 2, "equivalence.step[sgd]", "wrong-gradient"),
+    "schedule_clears_gradients": ("pp2", 2, "network.accumulation[even]", "wrong-gradient"),
+    "evaluation_clears_gradients": ("pp2", 2, "network.evaluation[accumulated]", "no-gradient"),
+    "split_backward_skips_the_weights": ("pp2", 2, "network.tunings[zero_bubble,plain]", "no-gradient"),
+    "norm_of_the_local_shards": ("tp2", 2, "network.clipping[untied]", "replicas-differ"),
+    "column_style_thaws": ("tp2", 2, "network.special[frozen-linear]", "wrong-update"),
+    "parallel_softmax_of_one_shard": ("tp2", 2, "network.losses[cross-entropy]", "wrong-gradient"),
+    "exchange_doubles_its_gradient": ("ep2", 2, "network.experts[one]", "wrong-gradient"),
+    "uneven_shard_loses_its_last_row": ("tp2", 2, "network.uneven[vocabulary]", "wrong-gradient"),
+    "loading_keeps_the_new_biases": ("pp2", 2, "network.resume[untied]", "wrong-gradient"),
+    "loading_reads_one_saved_shard": ("pp2", 2, "network.other_layout[tp2]", "wrong-gradient"),
+    "fsdp1_does_not_divide": ("fsdp1", 2, "equivalence.step[sgd]", "wrong-gradient"),
+    "hsdp_keeps_its_replicas_apart": ("hsdp", 4, "equivalence.step[sgd]", "replicas-differ"),
 }
 IN_PADDLE = {
     "fleet_builds_its_groups_again": ("fleet", 1, "init.once", "initialised-twice"),
@@ -128,6 +142,12 @@ def test_a_bug_planted_in_the_framework_fails_a_cell_that_passes_without_it(benc
     healthy, faulty = bench_of(driver).play(*cell), bench_of(driver).play(*cell, fault)
     assert healthy.verdict == "pass", healthy.message
     assert (faulty.verdict, faulty.cause) == ("fail", cause), faulty.message
+
+
+def test_each_check_of_a_network_has_a_planted_bug():
+    """`kvproof selftest` demands this of the other checks."""
+    caught = {label.partition("[")[0] for _, _, label, _ in IN_TORCH.values()}
+    assert {name for name in CHECKS if name.startswith("network.")} <= caught
 
 
 # The checks of which some variant is skipped on two devices, leaving aside those for another kind of scenario.
@@ -165,8 +185,8 @@ def test_no_check_is_skipped_unnoticed(bench_of, driver, kvstore):
 @pytest.mark.parametrize(("driver", "unjudged"), [("torch", set()), ("paddle", {"A2", "D3"})])
 def test_which_invariants_are_judged(bench_of, driver, unjudged):
     bench = bench_of(driver)
-    assert set(bench.offers) == {kvstore for name, kvstore in SKIPS if name == driver}
-    played = {cell.check for kvstore in bench.offers for cell, why in bench.skips(kvstore, 2) if not why}
+    kvstores = [kvstore for name, kvstore in SKIPS if name == driver]
+    played = {cell.check for kvstore in kvstores for cell, why in bench.skips(kvstore, 2) if not why}
     judged = {invariant for name in played for invariant in CHECKS[name].invariants}
     assert {invariant for check in CHECKS.values() for invariant in check.invariants} - judged == unjudged
 

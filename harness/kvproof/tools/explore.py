@@ -50,7 +50,7 @@ class Exploration:
     tallies: dict[Cell, Counter[str]] = field(default_factory=dict)  # of verdicts, and of "inconclusive"
     examples: dict[Cell, Result] = field(default_factory=dict)  # for each cell, a pass if it has one
     compared: dict[Cell, Counter[str]] = field(default_factory=dict)  # by all the scenarios that passed
-    found: dict[tuple[str, str, str], Found] = field(default_factory=dict)  # by verdict, kind and cause
+    found: dict[tuple[str, ...], Found] = field(default_factory=dict)  # by verdict, kind, cause and axes
 
 
 class _Fails(Exception):
@@ -92,6 +92,11 @@ class _Search:
         result = replace(result, id=cell.id, variant=cell.variant, **size)
         return apply_known(result, self._single.config.known) if result.verdict == "fail" else result
 
+    def _signature(self, result: Result) -> tuple[str, ...]:
+        """Kvstores of one layout tend to share their bugs, and those of two layouts do not."""
+        axes = self._single.prepared.description.kvstores[result.kvstore].axes
+        return result.verdict, result.check, result.cause or "", *axes
+
     def _found(self, result: Result, play: Play) -> Found:
         return Found(result, scenario_file_of(result, play, fault=self._single.prepared.target.fault))
 
@@ -103,7 +108,7 @@ class _Search:
             exploration.examples.setdefault(cell, result)
             exploration.compared.setdefault(cell, Counter()).update(result.compared)
         elif outcome in ("known", "error"):
-            exploration.found.setdefault(_signature(result), self._found(result, play))
+            exploration.found.setdefault(self._signature(result), self._found(result, play))
 
     def batch(
         self,
@@ -131,7 +136,7 @@ class _Search:
                 if not failures:
                     self._note(results[text], kvstore, play)
             result = results[text]
-            is_new = result.verdict == "fail" and _signature(result) not in self._exploration.found
+            is_new = result.verdict == "fail" and self._signature(result) not in self._exploration.found
             if is_new and (not failures or result.cause == failures[0][1].cause):
                 failures.append((play, result))
                 raise _Fails
@@ -145,19 +150,15 @@ class _Search:
         finally:  # Ctrl-C too keeps the best so far
             if failures:
                 play, result = min(failures, key=lambda failure: len(scenarios_to_json(failure[0])))
-                self._exploration.found[_signature(result)] = self._found(result, play)
+                self._exploration.found[self._signature(result)] = self._found(result, play)
         if failures:
             self._confirm(host, play, result)
 
     def _confirm(self, host: Cell, play: Play, first: Result) -> None:
         again = self._runner.run_plays(host, [play], confirm=False)
         result = replace(first, plays=(*first.plays, again.cause or "pass"), flaky=again.verdict == "pass")
-        self._exploration.found[_signature(result)] = found = self._found(result, play)
+        self._exploration.found[self._signature(result)] = found = self._found(result, play)
         self._tell(found)
-
-
-def _signature(result: Result) -> tuple[str, str, str]:
-    return result.verdict, result.check, result.cause or ""
 
 
 def _turns(single: SingleTarget) -> Iterator[tuple[str, str, list[CheckContext]]]:

@@ -6,9 +6,14 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives, pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.checkpoint import default_planner
+from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.optim import ZeroRedundancyOptimizer as Zero
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+from torch.distributed.tensor.parallel import loss as parallel_loss
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DistributedSampler
 
@@ -180,3 +185,93 @@ def sampler_seeds_each_rank_apart():
 
 def sampler_ignores_drop_last():
     around(DistributedSampler, "__init__")(lambda real, *args, drop_last, **options: real(*args, **options))
+
+
+def _doubled_backward(tensor):
+    return 2 * tensor - tensor.detach()
+
+
+def column_input_is_not_reduced():
+    """Each rank keeps its own part of the input's gradient, as if that were the whole."""
+    from torch.distributed.tensor import _api
+
+    @around(_api._FromTorchTensor, "backward")
+    def _(backward, ctx, gradient):
+        if gradient.placements[0].is_partial():
+            return (gradient.to_local(), *[None] * (len(ctx.needs_input_grad) - 1))
+        return backward(ctx, gradient)
+
+
+def last_stage_is_not_scaled():
+    around(pipelining.stage._PipelineStageBase, "scale_grads")(
+        lambda real, stage, factor: real(stage, 1 if stage.is_last else factor)
+    )
+
+
+def schedule_clears_gradients():
+    @around(pipelining.schedules.PipelineScheduleSingle, "step")
+    def _(real, schedule, *args, **options):
+        if schedule._has_backward:
+            schedule._stage.submod.zero_grad()
+        return real(schedule, *args, **options)
+
+
+def evaluation_clears_gradients():
+    @around(pipelining.schedules._PipelineSchedule, "eval")
+    def _(real, schedule, *args, **options):
+        schedule._stage.submod.zero_grad()
+        return real(schedule, *args, **options)
+
+
+def split_backward_skips_the_weights():
+    pipelining.stage.stage_backward_weight = lambda weights, groups, **_: ()
+
+
+def norm_of_the_local_shards():
+    around(torch.nn.utils.clip_grad, "_get_total_norm")(
+        lambda real, tensors, *args: real([each.to_local() for each in tensors], *args)
+    )
+
+
+def column_style_thaws():
+    @around(ColwiseParallel, "_partition_linear_fn")
+    def _(real, style, name, module, mesh):
+        real(style, name, module.requires_grad_(), mesh)
+
+
+def parallel_softmax_of_one_shard():
+    parallel_loss._log_softmax = lambda x, dim, *_: x - x.logsumexp(dim, keepdim=True)
+
+
+def exchange_doubles_its_gradient():
+    around(_functional_collectives, "all_to_all_single_autograd")(lambda real, *args: _doubled_backward(real(*args)))
+
+
+def uneven_shard_loses_its_last_row():
+    @around(RowwiseParallel, "_partition_embedding_fn")
+    def _(real, style, name, module, mesh):
+        if len(module.weight) % mesh.size():
+            module.weight.data[-1] = 0
+        real(style, name, module, mesh)
+
+
+def loading_keeps_the_new_biases():
+    @around(default_planner, "create_default_local_load_plan")
+    def _(real, state, *args, **options):
+        return real({key: each for key, each in state.items() if not key.endswith("bias")}, *args, **options)
+
+
+def loading_reads_one_saved_shard():
+    @around(default_planner, "_create_read_items")
+    def _(real, *args):
+        return real(*args)[:1]
+
+
+def fsdp1_does_not_divide():
+    _runtime_utils._div_if_needed = lambda tensor, factor: None
+
+
+def hsdp_keeps_its_replicas_apart():
+    @around(_fsdp_collectives.dist, "all_reduce")
+    def _(real, tensor, *args, **options):
+        return None if tensor.is_floating_point() else real(tensor, *args, **options)

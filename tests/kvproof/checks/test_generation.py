@@ -21,7 +21,7 @@ OFFERS = {
     "everything": Capabilities(features=EVERYTHING, distributed=True, tunings=("small-buckets",)),
     "asynchronous": Capabilities(features=EVERYTHING, distributed=True, asynchronous=True),
     "a process for each device": Capabilities(features=EVERYTHING - {"long_lists"}, process_per_device=True),
-    "next to nothing": Capabilities(features=frozenset(["store", "trainer", "str_keys", "sgd"])),
+    "next to nothing": Capabilities(features=frozenset(["store", "trainer", "str_keys", "sgd", "separate_parameters"])),
 }
 
 

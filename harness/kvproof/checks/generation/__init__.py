@@ -31,7 +31,9 @@ def kinds_of(offer: Capabilities) -> list[str]:
     return [
         kind
         for kind, (feature, _) in _KINDS.items()
-        if feature in offer.features and not (offer.asynchronous and feature in ("fit", "network"))
+        if feature in offer.features
+        and (feature not in ("trainer", "fit") or "separate_parameters" in offer.features)
+        and not (offer.asynchronous and feature in ("fit", "network"))
     ]
 
 
