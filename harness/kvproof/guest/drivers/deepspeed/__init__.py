@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,9 @@ from kvproof.guest.drivers.deepspeed.trainer import zero_stage
 from kvproof.guest.drivers.deepspeed.zero import ZeroTrainer
 from kvproof.guest.drivers.on_torch.driver import LibraryDriver
 from kvproof.guest.drivers.torch import job, optimizers, settings
+
+if TYPE_CHECKING:
+    _Reasons = Mapping[str, Sequence[str]]  # why some features are lacking
 
 _FEATURES = (
     *optimizers.FEATURES,
@@ -35,7 +38,7 @@ _REASONS = {
     "DeepSpeed leaves metrics and the position in the data to its user": ("evaluate", "fit_and_save", "fit_from"),
     "a rank keeps its one device": ("shifted",),
 }
-_UNDER_ZERO = {"ZeRO takes no sparse gradients": ("sparse",)}
+_UNDER_ZERO = {"ZeRO takes no sparse gradients": ("sparse",), "the loader is that of zero0": ("fit",)}
 _WITHOUT_A_PIPELINE = {"only the pipeline engine reports a loss": ("loss",)}
 _IN_A_PIPELINE = {
     "`train_batch` runs all passes and the update in one call": ("step_again", "evaluation_pass"),
@@ -43,9 +46,16 @@ _IN_A_PIPELINE = {
     "the pipeline engine's loader repeats for ever, and has no epochs": ("fit",),
     "the driver's stages take dense weights only": ("sparse",),
 }
+_RULES = ("nag", "adamax", "rmsprop", "adagrad", "linear_schedule")
+_LAYERS = ("losses", "rms_norm")
 _CLIPPING = "gradient_clipping"
+_UNLIMITED = "no limit"
 _LARGE_GRADIENT = 2.0**10
 _LATE_IMPORTS = ("deepspeed.runtime.zero.muon.original_muon", "deepspeed.checkpoint.ds_to_universal")
+
+
+def _left_to(kvstore: str, *features: str) -> _Reasons:
+    return {f"this layout adds nothing to what {kvstore} shows of it": features}
 
 
 def _bare_engine(world: World) -> Any:
@@ -69,45 +79,45 @@ def _gradient_applied(world: World) -> float:
 class DeepSpeedDriver(LibraryDriver):
     packages = ("torch", "deepspeed")
 
-    def _kvstore(self, *reasons: Mapping[str, Sequence[str]], **declared: Any) -> KVStore:
+    def _kvstore(self, *reasons: _Reasons, **declared: Any) -> KVStore:
         return KVStore(
             features=_FEATURES,
             lacks={each: why for table in (_REASONS, *reasons) for why, features in table.items() for each in features},
             conventions={**optimizers.CONVENTIONS, "unused": "zero", "padding": "replicas", "drop_last": "padded"},
             process_per_device=True,
             entry_points={"initialize": self.join},
-            optimizer_defaults=optimizers.DEFAULTS,
-            **declared,
+            **{"settings": dict.fromkeys(settings.READERS, ""), **declared},
         )
 
-    def _zero(self, *reasons: Mapping[str, Sequence[str]], **declared: Any) -> KVStore:
-        unset = dict.fromkeys([*settings.READERS, _CLIPPING], "")
-        return self._kvstore(_WITHOUT_A_PIPELINE, *reasons, trainer=ZeroTrainer, settings=unset, **declared)
+    def _zero(self, *reasons: _Reasons, **declared: Any) -> KVStore:
+        return self._kvstore(_WITHOUT_A_PIPELINE, *reasons, trainer=ZeroTrainer, **declared)
 
-    def _pipeline(self, **declared: Any) -> KVStore:
-        return self._kvstore(
-            _IN_A_PIPELINE,
-            trainer=pipeline.PipelineTrainer,
-            batch_multiple=pipeline.PIECES,
-            settings=dict.fromkeys(settings.READERS, ""),
-            **declared,
-        )
+    def _pipeline(self, *reasons: _Reasons, **declared: Any) -> KVStore:
+        trainer = pipeline.PipelineTrainer
+        return self._kvstore(_IN_A_PIPELINE, *reasons, trainer=trainer, batch_multiple=pipeline.PIECES, **declared)
 
     def kvstores(self) -> dict[str, KVStore]:
-        partitioned = ("offload", "small_buckets+overlap", "loose_gradients+all_reduce", "float32_accumulation")
+        reduced = ("loose_gradients+all_reduce", "float32_accumulation")
+        partitioned = ("offload", "small_buckets+overlap", *reduced)
+        as_in_pp2, two_stages = _left_to("pp2", *_RULES, *_LAYERS), {"data": -1, "pipeline": 2}
         return {
-            "zero0": self._zero(tunings=("predivide", "prescale", "set_train_batch_size")),
-            "zero1": self._zero(_UNDER_ZERO, tunings=partitioned, loads=("zero2",)),
+            "zero0": self._zero(
+                tunings=("predivide", "prescale+set_train_batch_size"),
+                settings=dict.fromkeys([*settings.READERS, _CLIPPING], ""),
+                optimizer_defaults=optimizers.DEFAULTS,
+            ),
+            "zero1": self._zero(_UNDER_ZERO, _left_to("zero2", *_RULES, *_LAYERS), tunings=partitioned),
             "zero2": self._zero(_UNDER_ZERO, tunings=(*partitioned, "round_robin"), loads=("zero1",)),
             "zero3": self._zero(
                 _UNDER_ZERO,
+                _left_to("zero2", *_RULES, "losses"),
                 axes={"shard": -1},
-                tunings=("offload+offload_weights", "small_buckets+persistent", *partitioned[2:]),
+                tunings=("offload+offload_weights", "small_buckets+persistent", *reduced),
             ),
-            "pp2": self._pipeline(axes={"pipeline": 2}, tunings=("recompute", "dynamic_shape")),
-            "pp4": self._pipeline(axes={"pipeline": 4}),
-            "dp-pp2": self._pipeline(axes={"data": -1, "pipeline": 2}),
-            "zero1-pp2": self._pipeline(axes={"data": -1, "pipeline": 2}, tunings=("float32_accumulation",)),
+            "pp2": self._pipeline(axes={"pipeline": 2}, tunings=("recompute+dynamic_shape",)),
+            "pp4": self._pipeline(as_in_pp2, _left_to("pp2", "clip_norm", "skip_nonfinite"), axes={"pipeline": 4}),
+            "dp-pp2": self._pipeline(as_in_pp2, axes=two_stages),
+            "zero1-pp2": self._pipeline(as_in_pp2, axes=two_stages, tunings=("float32_accumulation",)),
         }
 
     def lack_is_lasting(self, feature: str) -> bool:
@@ -138,4 +148,4 @@ class DeepSpeedDriver(LibraryDriver):
         if name != _CLIPPING:
             return super().setting(world, name)
         applied = _gradient_applied(world)
-        return None, None if round(applied) >= _LARGE_GRADIENT else round(applied, 3)
+        return _UNLIMITED, _UNLIMITED if applied >= _LARGE_GRADIENT else round(applied, 3)

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvproof.guest import Setup
 
+_MOST_GATHERED = 100  # ZeRO 3 gathers each weight twice in a pass, unless small ones persist
 _OFFLOADED = {"device": "cpu", "pin_memory": False}
 _ZERO: dict[str, dict[str, Any]] = {  # within `zero_optimization`
     "offload": {"offload_optimizer": _OFFLOADED},
@@ -41,8 +42,10 @@ def tunings(setup: Setup) -> list[str]:
 
 
 def least(stage: int, micro_batches: int = 1) -> dict[str, Any]:
-    """Return what it takes to run one of torch's optimizers. By default a bucket takes 2 GB, and no small weight is
-    left partitioned."""
+    """Return what it takes to run one of torch's optimizers on a small model.
+
+    By default a bucket takes 2 GB, and ZeRO 3 keeps a whole copy of every small weight.
+    """
     sizes = {"reduce_bucket_size": 8192, "allgather_bucket_size": 8192, "stage3_param_persistence_threshold": 0}
     return {
         "train_micro_batch_size_per_gpu": 1,  # only its loader and its logs go by this
@@ -55,6 +58,8 @@ def least(stage: int, micro_batches: int = 1) -> dict[str, Any]:
 
 def of(setup: Setup, stage: int, micro_batches: int) -> dict[str, Any]:
     config = {**least(stage, micro_batches), **_precision(setup), "gradient_clipping": setup.clip_norm or 0.0}
+    if len(setup.parameters) > _MOST_GATHERED:
+        config["zero_optimization"].update(_ZERO["persistent"])
     for tuning in tunings(setup):
         config["zero_optimization"].update(_ZERO.get(tuning, {}))
         config.update(_OTHER.get(tuning, {}))

@@ -6,6 +6,7 @@ view of such a tensor, and its gradient and state lie at the same place in that 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -29,10 +30,7 @@ class Share:
     shape: tuple[int, ...]
 
     def part(self, values: Any) -> Part:
-        size = 1
-        for length in self.shape:
-            size *= length
-        return Part(to_numpy(values).ravel()[: max(0, size - self.offset)], [self.offset], self.shape)
+        return Part(to_numpy(values).ravel()[: max(0, math.prod(self.shape) - self.offset)], [self.offset], self.shape)
 
 
 def _partition(weight: Any, values: Any) -> Share:
