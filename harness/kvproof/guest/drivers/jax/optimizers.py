@@ -49,6 +49,7 @@ class Rule:
     clips: bool
     skips: bool
     accumulation: str  # "", or what `MultiSteps` takes of the micro-batches: their "mean" or their "sum"
+    accumulator_dtype: str  # its default, float32, would round float64 gradients
 
     def _optimizer(self, rate: Any, decay_multiplier: float) -> Any:
         options = {_KEYWORDS.get(key, key): value for key, value in self.options}
@@ -88,7 +89,12 @@ class Rule:
         if self.skips:
             chain = optax.apply_if_finite(chain, _MOST_SKIPS)
         if self.accumulation:
-            chain = optax.MultiSteps(chain, lambda _: passes, use_grad_mean=self.accumulation == "mean")
+            chain = optax.MultiSteps(
+                chain,
+                lambda _: passes,
+                use_grad_mean=self.accumulation == "mean",
+                accumulator_dtype=self.accumulator_dtype,
+            )
         frozen = {name: pair is None for name, pair in self.multipliers}
         return optax.chain(optax.freeze(frozen), chain) if any(frozen.values()) else chain
 
@@ -108,6 +114,7 @@ def rule_of(setup: Setup, accumulation: str) -> Rule:
         clips=setup.clip_norm is not None,
         skips=setup.skip_nonfinite,
         accumulation=accumulation,
+        accumulator_dtype="float64" if accumulation and setup.dtype == "float64" else "float32",
     )
 
 
