@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import gc
 import itertools
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -132,7 +133,13 @@ class Models:
         """Return the parameters that an optimizer holds, and that have been frozen all along."""
         return {name: tensor for name, tensor in self.trained().items() if id(tensor) not in self.learning}
 
+    def _share_weights(self) -> bool:
+        held = [id(tensor) for top in self.outermost() for tensor in top.parameters()]
+        return len(set(held)) < len(held)
+
     def _assign_names(self, trained: dict[int, Tensor]) -> None:
+        if self._share_weights():
+            gc.collect()  # a tracer leaves copies of a model behind, which would be found in some processes only
         tops = [top for top in self.outermost() if any(id(tensor) in trained for tensor in top.parameters())]
         self._tops = labelled_by_class(tops) if len(tops) > 1 else [("", top) for top in tops]
         for label, top in self._tops:

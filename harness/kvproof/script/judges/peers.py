@@ -62,11 +62,11 @@ def _has_no_twins(whole: Holding) -> bool:
 
 def _twins(trial: Trial) -> Iterator[tuple[str, int, int]]:
     """Yield each weight of which two ranks of one stage hold different parts with the same values."""
-    whole = {each.name: each for each in weights_of(trial.baseline)}
+    whole = {each.known_as: each for each in weights_of(trial.baseline)}
     parts: dict[tuple[int, int], list[tuple[int, Holding, object]]] = defaultdict(list)
     for rank, holdings in enumerate(trial.holdings):
         for own in holdings.tensors:
-            at = trial.split.places[rank].get(own.known_as) if trial.split.places else Place(own.name)
+            at = trial.split.places[rank].get(own.known_as) if trial.split.places else Place(own.known_as)
             if at and at.name in whole and own.content and not own.constant and whole[at.name].kind == "trained":
                 key = trial.split.layout.index(rank, "pipeline"), own.content
                 parts[key].append((rank, whole[at.name], (at.shard, own.shard)))

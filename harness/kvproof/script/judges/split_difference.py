@@ -95,7 +95,7 @@ def _differs(step: Comparison) -> Finding:
 def _why_unsure(step: Comparison) -> str:
     if step.joined is None:
         return "the replay on one device gave no gradient to compare with"
-    known = {each.name for each in weights_of(step.trial.baseline)}
+    known = {each.known_as for each in weights_of(step.trial.baseline)}
     if step.trial.split.places and (late := [name for name in step.joined.gradient if name not in known]):
         return f"{some(late)} was made after the first step, which is when kvproof places the ranks' tensors"
     if step.has_a_parallel:

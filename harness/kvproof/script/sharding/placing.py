@@ -131,9 +131,9 @@ class _Placer:
         if own.shape == whole.shape:
             is_seen = own.content != 0 and content_of(self._held, rank, own) == whole.content
             self.placing.is_certain &= is_seen or own.constant or own.name == whole.name
-            return Place(whole.name)
+            return Place(whole.known_as)
         runs = [runs_of(self._indices(rank, own, whole, dimension)) for dimension in range(len(own.shape))]
-        return Place(whole.name, Shard(whole.shape, runs))
+        return Place(whole.known_as, Shard(whole.shape, runs))
 
     def _note_experts(self) -> None:
         """Find the axes along which ranks of one stage hold different layers."""
@@ -179,7 +179,7 @@ class _Placer:
             found = [[own.content for own in rank if (own.name, own.shape) == (each.name, each.shape)] for rank in held]
             if found[0] and all(own == found[0] for own in found) and self._stages.length == 1:
                 for rank, places in enumerate(self.placing.places):
-                    places[each.known_as] = Place(each.name, None, rank == 0)
+                    places[each.known_as] = Place(each.known_as, None, rank == 0)
 
 
 def placings(survey: Survey, held: list[list[Holding]], stages: Axis) -> list[Placing]:
