@@ -8,6 +8,7 @@ from kvproof.script.judges.comparison import Comparison, Vector, norm
 from kvproof.script.judges.finding import Finding, place, some
 from kvproof.script.judges.means import Counts
 
+WHOLE_NORM = "the norm must be that of the whole model: add up all shards and stages, and each weight once"
 _REWEIGHTED = {
     "missing-reduction": "the samples of some ranks or micro-batches never reach the gradient",
     "doubled-reduction": "what has been accumulated is reduced more than once",

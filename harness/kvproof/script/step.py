@@ -31,6 +31,7 @@ class Step(Struct, kw_only=True):
     rows: list[int] = []  # their digests
     library: str = ""  # through which the script called backward
     before_clip: Sketches = {}
+    before_scaling: Sketches = {}  # where the script may be clipping by hand; only for a split model
     clip_is_finite: bool = False
     clip_micro: int = 0  # backward passes before the first clipping
     sites: dict[str, str] = {}  # the script's line for "backward", "clip", "loss", "step" and so on
@@ -68,7 +69,7 @@ class Step(Struct, kw_only=True):
 
     @property
     def clips(self) -> list[Clip]:
-        return self.of(Clip)
+        return [each for each in self.of(Clip) if each.is_certain]
 
 
 class _Gatherer:
@@ -91,6 +92,8 @@ class _Gatherer:
                     self.step.sites.setdefault("loss", event.site)
             case Backward():
                 self._backward(event)
+            case Clip(is_certain=False):
+                self.step.before_scaling, self.step.sites["scaling"] = event.gradient, event.site
             case Clip():
                 self._clip(event)
             case Occurrence(what="scaler-skip"):  # what was clipped is thrown away

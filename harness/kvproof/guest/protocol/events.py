@@ -79,6 +79,7 @@ class Clip(Routine):
     has_limit: bool  # a finite one
     gradient: Sketches  # before it
     by_norm: bool = False
+    is_certain: bool = True  # else the script only scales its gradient by a number that is no count, as clipping does
 
 
 @dataclass

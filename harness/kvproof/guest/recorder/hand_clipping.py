@@ -35,4 +35,8 @@ class HandClipping:
             scaled = any(address(local(each)) in gradients for each in tensors_in(args[:1]))
             if scaled and not _is_a_count(number(args[1]) or 0.0):
                 self._logged = tape.window
-                observer.channel.send(Clip(source_lines.site(), True, shards.gradient_sketches(weights), by_norm=True))
+                # A probe of the slope needs the gradient from before, whatever the number is.
+                is_certain = bool(observer.plan.nudges)
+                observer.channel.send(
+                    Clip(source_lines.site(), True, shards.gradient_sketches(weights), True, is_certain)
+                )

@@ -147,7 +147,7 @@ def _clipping(step: Comparison) -> Finding | None:
         "clipping scales the model's parts by different factors",
         place(f"step {step.index + 1}", step.sites.get("clip", "")),
     )
-    pattern = "the norm must be that of the whole model: add up all shards and stages, and each weight once"
+    pattern = explanations.WHOLE_NORM
     return Finding(
         "fail", "clipping-differs", message, where, f"{error:.2g} (relative) from any one factor", "one factor", pattern
     )

@@ -37,9 +37,12 @@ def _unreduced(trial: Trial, found: replicas.Split) -> Finding:
         pattern = "a test of the rank's own loss or gradient decides whether to step: all-reduce the decision"
         return Finding("fail", cause, message, where, passes, "as many on each rank", pattern)
     if cause == "clipping-differs":
-        site = next(own.sites["clip"] for own in trial.at(found.index) if "clip" in own.sites)
+        site = next(
+            own.sites[kind] for kind in ("clip", "scaling") for own in trial.at(found.index) if kind in own.sites
+        )
         where = place(f"step {found.index + 1}", found.names[0], site)
         message, pattern = "the ranks clip one gradient differently", "clip on every rank, to the same limit"
+        pattern = explanations.WHOLE_NORM if trial.split.computes_apart else pattern
         return Finding("fail", cause, message, where, found.seen, "equal on all ranks", pattern)
     if trial.split.computes_apart:
         pattern = (
@@ -111,7 +114,7 @@ def _judge_step(step: Comparison, *, usual: bool, noise: float) -> Finding | Pas
         message = "the gradient is right before clipping, and unlike one device's after it"
         pattern = "the limit, or a scaling after the clipping, depends on the world size"
         if trial.split.layout.data < trial.split.layout.devices:
-            pattern = "the norm must be that of the whole model: add up all shards and stages, and each weight once"
+            pattern = explanations.WHOLE_NORM
         return explanations.finding(final, "fail", "clipping-differs", message, pattern, "clip")
     return _AGREES
 

@@ -72,7 +72,8 @@ def judge_schedule(step: Comparison) -> Iterator[Finding]:
     if len(own) != len(passes):
         return
     vectors = np.array([step.vector(each.gradient) for each in own]) / step.joined.loss_scale
-    reached = np.where(step.only([name for name in step.names if name in own[0].gradient]), step.expected, 0)
+    reached = step.vector(step.joined.before_scaling) if step.joined.before_scaling else step.expected
+    reached = np.where(step.only([name for name in step.names if name in own[0].gradient]), reached, 0)
     weights = np.linalg.lstsq(vectors.T, reached, rcond=None)[0]
     if len(reached) < len(own) + LEAST_FREEDOM or step.misfits(reached, weights @ vectors):
         return

@@ -194,6 +194,6 @@ def why_gradients_part(trial: Trial, index: int) -> str:
     """Return the cause of a step's gradient being unequal across the ranks."""
     if trial.first_uneven_step == index:
         return "step-skipped"
-    before = [step.before_clip for step in trial.at(index)]
+    before = [step.before_clip or step.before_scaling for step in trial.at(index)]
     some_ranks_clip = len({bool(each) for each in before}) > 1
     return "clipping-differs" if some_ranks_clip or (before[0] and not split(index, before)) else "missing-reduction"

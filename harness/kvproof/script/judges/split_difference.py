@@ -35,7 +35,7 @@ def confirms(trial: Trial) -> bool:
 
 
 def _losses(step: Comparison) -> tuple[float, float] | None:
-    """Return the mean over the last stage's ranks of the losses that they differentiate, and one device's."""
+    """Return the loss that the last stage's ranks differentiate between them, and one device's."""
     layout = step.trial.split.layout
     last = [own for rank, own in enumerate(step.ranks) if layout.index(rank, "pipeline") == layout.pipeline - 1]
     totals = [
@@ -43,7 +43,11 @@ def _losses(step: Comparison) -> tuple[float, float] | None:
     ]
     if step.joined is None or not all(totals):
         return None
-    return float(np.mean([sum(each) for each in totals[:-1]])), sum(totals[-1])
+    # The ranks' losses may be parts of a sum, over some or all of them.
+    mean, one = float(np.mean([sum(each) for each in totals[:-1]])), sum(totals[-1])
+    return min(
+        (mean * each for each in range(1, len(last) + 1) if len(last) % each == 0), key=lambda each: abs(each - one)
+    ), one
 
 
 def _scaled(step: Comparison, factor: float, names: list[str]) -> Finding:
@@ -60,6 +64,21 @@ def _scaled(step: Comparison, factor: float, names: list[str]) -> Finding:
         pattern = "something is averaged that should be summed, or is divided by the size of the wrong group"
     return explanations.finding(
         step, "fail", "gradient-factor", message, pattern, "manual reduction", expected=step.expected
+    )
+
+
+def _clipped_by_hand(step: Comparison) -> Finding | None:
+    """The script scales its gradient by a number of its own, and it was one device's until then."""
+    scaling = next((own for own in step.ranks if own.before_scaling), None)
+    if scaling is None or step.joined is None or step.before_clip:
+        return None
+    before, expected = (step.vector(own.gradient | own.before_scaling) for own in (scaling, step.joined))
+    if step.misfits(before, expected):
+        return None
+    message = "the gradient is right until the script scales it, as in clipping, and unlike one device's after that"
+    site = scaling.sites["scaling"]
+    return explanations.finding(
+        step, "fail", "clipping-differs", message, explanations.WHOLE_NORM, expected=step.expected, site=site
     )
 
 
@@ -120,6 +139,8 @@ def judge(step: Comparison, *, usual: bool, noise: float) -> Finding | Pass:
     """As `difference.judge`, to which it leaves a step whose only fault may lie in how the batch is split."""
     trial = step.trial
     scaled = step.factor(step.expected) if step.joined else None
+    if not (scaled and step.named_factor(scaled[0])) and (found := _clipped_by_hand(step)):
+        return found
     if trial.split.layout.replicas > 1 and not (scaled and scaled[0] > 1 and step.named_factor(scaled[0])):
         readers = Comparison(trial.readers(last=True), step.index, before_clip=step.before_clip)
         replays = [step.gradient_of(each) for each in pieces.rank_replays(readers)]
