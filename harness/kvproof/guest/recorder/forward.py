@@ -121,6 +121,7 @@ class Forward(TorchFunctionMode):
             data = next((each for each in given if not (each.requires_grad or each.is_nested) and each.dim()), None)
             if data is not None:
                 event.shape, event.content = list(local(data).shape), content_of(data)
+                first = local(data) if first is None and is_data(local(data)) else first  # of a DTensor
             if first is not None:
                 event.samples = len(first)
                 if not self._tape.replaying and (event.training or self._evaluated_rows < _MOST_ROWS):

@@ -61,7 +61,7 @@ class Inventory:
             return
         self._elements += part.numel()
         hashed = hashes(part)
-        holding.content, holding.constant = total_of(hashed), bool((hashed == hashed.flatten()[:1]).all())
+        holding.content, holding.constant = total_of(hashed), bool((hashed.flatten() == hashed.flatten()[:1]).all())
         if not holding.constant and self._slices + sum(part.shape) <= _MOST_SLICES:
             self._slices += sum(part.shape)
             holding.slices = [raw(hashed.movedim(at, 0).reshape(size, -1).sum(1)) for at, size in enumerate(part.shape)]

@@ -14,8 +14,8 @@ from kvproof.script.trial import Trial
 
 def _elements(held: list[Holding]) -> int:
     """Count a tensor that says what it is a shard of as that whole."""
-    in_models = any(each.in_model for each in held)  # an optimizer may hold copies of those weights
-    counted = (each for each in held if not each.alias_of and each.in_model == in_models)
+    has_copies = any(each.kind == "trained" and not each.optimized for each in held)  # in the optimizer, in their place
+    counted = (each for each in held if not each.alias_of and (each.in_model or not has_copies))
     return sum(each.shard.elements if each.shard else math.prod(each.shape) for each in counted)
 
 
