@@ -155,6 +155,20 @@ def test_a_job_is_built_once_only_if_it_is_seen_to_be_built(result_of_cell, chan
     assert result_of_cell("sync/d2/w1/init.once", change).cause == cause
 
 
+@pytest.mark.parametrize("quantity", ["loss", "norm"])
+def test_a_report_that_no_rank_knows_is_no_pass(result_of_cell, quantity):
+    change = f"Steps.{quantity} = lambda self: None\nFEATURES.append('clip_norm')"
+    clips = """
+def step(self, window):
+    [[batch]] = window.passes
+    means = {name: batch.gradient(name, w) / window.samples for name, w in self.held.items()}
+    factor = min(1, (self.setup.clip_norm or np.inf) / np.sqrt(sum((each**2).sum() for each in means.values())))
+    self.held = {name: w - 0.125 * factor * means[name] for name, w in self.held.items()}
+Steps.step = step
+"""
+    assert result_of_cell(f"sync/d1/w1/metrics.{quantity}", change + clips).cause == "nothing-compared"
+
+
 def test_refusal_types_that_are_no_exceptions_are_a_breach_of_the_contract(result_of_cell):
     with pytest.raises(CannotTell, match="a tuple of exception classes"):
         result_of_cell(SHAPE, "Mine.refusal_types = ValueError")
