@@ -121,7 +121,7 @@ IN_TORCH = {
     "parallel_softmax_of_one_shard": ("tp2", 2, "network.losses[cross-entropy]", "wrong-gradient"),
     "exchange_doubles_its_gradient": ("ep2", 2, "network.experts[one]", "wrong-gradient"),
     "uneven_shard_loses_its_last_row": ("tp2", 2, "network.uneven[vocabulary]", "wrong-gradient"),
-    "loading_keeps_the_new_biases": ("pp2", 2, "network.resume[untied]", "wrong-gradient"),
+    "loading_keeps_the_new_biases": ("pp2", 2, "network.resume", "wrong-gradient"),
     "loading_reads_one_saved_shard": ("pp2", 2, "network.other_layout[tp2]", "wrong-gradient"),
     "fsdp1_does_not_divide": ("fsdp1", 2, "equivalence.step[sgd]", "wrong-gradient"),
     "hsdp_keeps_its_replicas_apart": ("hsdp", 4, "equivalence.step[sgd]", "replicas-differ"),

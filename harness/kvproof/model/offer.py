@@ -46,6 +46,11 @@ class Capabilities(KVStoreFacts):
         """Whether its devices compute different parts of the model."""
         return bool(self.axes.keys() - {"data", "shard"})
 
+    @property
+    def is_composed(self) -> bool:
+        """Whether it does more than deal batches out along one axis. Checks of a job's start leave such a one out."""
+        return self.splits_layers or len(self.axes) > 1
+
     def why_not_formed(self, devices: int, workers: int) -> str:
         """Say why such a world has no layout; nothing if it has."""
         if formed(self.axes, devices * workers):

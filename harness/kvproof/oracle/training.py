@@ -251,8 +251,13 @@ class Model:
             state.position += advance if conventions.schedule_on_skip == "advanced" else 0
             return Update(state.steps, self._weights(), before, state.count, skipped=True)
         gradients, rows, loss = self._gradients(weights, shares, passes, full_passes)
-        gradients, norm = self._clipped(gradients)
-        for name, gradient in gradients.items():
+        applied = gradients
+        if self._scenario.network and any(each.unit is not None for each in gradients.values()):
+            # A system may clip and apply a gradient that is still a sum to be made, and so round each of its terms.
+            applied = self._of_network(weights, shares, self._divisors(shares, passes, full_passes)[1], exact=False)[0]
+        applied, norm = self._clipped(applied)
+        gradients = gradients if norm is None else applied
+        for name, gradient in applied.items():
             owner, slot = self._owners[name], state.slots[name]
             wide = gradient if self._master_bits == self._bits else gradient.rounded(self._master_bits)
             stride = mutation.count_stride + (mutation.count_shift if slot.count == 0 else 0)

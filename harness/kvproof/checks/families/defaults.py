@@ -9,7 +9,11 @@ from kvproof.guest.protocol.training_scenario import Parameter, Train
 _MOST_UPDATES = 6  # each widens the rounding bound, and on an asynchronous store each rank's push is one
 
 
-@check("defaults.settings", "F1", lambda context: tuple(context.offer.settings) or ("",))
+def _settings(context: CheckContext) -> tuple[str, ...]:
+    return () if "setting" in context.offer.lasting_lacks else tuple(context.offer.settings) or ("",)
+
+
+@check("defaults.settings", "F1", _settings)
 def settings(context: CheckContext, name: str) -> Scenario:
     """A setting that is left unset has the value that it has on the single-device path.
 

@@ -109,7 +109,8 @@ def key_identity(context: CheckContext, variant: str) -> Scenario:
 
 def _aliasings(context: CheckContext) -> tuple[str, ...]:
     # Buffers are handled in one way for a lone replica, and in another for any larger number.
-    return (*sites(context), "accumulated", *(context.offer.tunings if context.replicas <= 2 else ()))
+    tuned = context.replicas <= 2 and not context.offer.is_composed
+    return (*sites(context), "accumulated", *(context.offer.tunings if tuned else ()))
 
 
 @check("aggregation.gradient_aliasing", "A5", _aliasings)

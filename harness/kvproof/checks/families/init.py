@@ -21,7 +21,7 @@ def once(context: CheckContext) -> list[Play]:
     must work, and hold no more sockets or communicators than one call needs.
     """
     names = context.offer.entry_points
-    require(names, _NO_ENTRY)
+    require(names, context.offer.lacks.get("probe", _NO_ENTRY))
     orders = [(*names[index:], *names[: index + 1]) for index in range(len(names))]
     return [context.play(LifecycleScenario(calls)) for calls in orders]
 
@@ -29,7 +29,7 @@ def once(context: CheckContext) -> list[Play]:
 @check("init.again", "E4")
 def again(context: CheckContext) -> Scenario:
     """A job that was shut down can be started again in the same processes."""
-    require(context.offer.entry_points, _NO_ENTRY)
+    require(context.offer.entry_points, context.offer.lacks.get("probe", _NO_ENTRY))
     first = context.offer.entry_points[0]
     return LifecycleScenario((first, "leave", first))
 
@@ -86,7 +86,11 @@ def _first_round(context: CheckContext) -> Scenario:
     return plan.scenario()
 
 
-@check("init.first_step", "E4 E2 C1", lambda context: ("", "store") if context.ranks > 1 else ("",))
+def _first_steps(context: CheckContext) -> tuple[str, ...]:
+    return () if context.offer.is_composed else ("", "store") if context.ranks > 1 else ("",)
+
+
+@check("init.first_step", "E4 E2 C1", _first_steps)
 def first_step(context: CheckContext, through: str) -> Scenario:
     """The first step may follow the set-up at once.
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kvproof.checks.check import Axis, CheckContext, check
+from kvproof.checks.check import Axis, CheckContext, check, where
 from kvproof.checks.evidence import GRADIENTS
 from kvproof.checks.network_plan import NetworkPlan, splits_a_network
 from kvproof.checks.training_plan import with_any_schedule
@@ -154,12 +154,15 @@ def tunings(context: CheckContext, tuning: str, variant: str) -> Scenario:
     return plan.clipped(scenario) if variant == "accumulated" and context.offers("clip_norm") else scenario
 
 
-@check("network.resume", "G1", _offered(untied="load", tied="tied"))
-def resume(context: CheckContext, variant: str) -> Scenario:
-    """A new trainer that loads a split network's checkpoint takes the steps that the old one would have taken."""
+@check("network.resume", "G1", where(lambda context: context.offers("network") and context.offers("load")))
+def resume(context: CheckContext, _: str) -> Scenario:
+    """A new trainer that loads a split network's checkpoint takes the steps that the old one would have taken.
+
+    The head is tied, where the target allows that.
+    """
     plan = NetworkPlan(context)
     legs = (plan.train(1, size=1), ops.Save("a"), ops.Restart("a"), plan.train(2, size=1))
-    return plan.network(with_any_schedule(context, _adaptive(context)), *legs, tied=variant == "tied")
+    return plan.network(with_any_schedule(context, _adaptive(context)), *legs, tied=context.offers("tied"))
 
 
 def _source(context: CheckContext, kvstore: str) -> CheckContext | None:

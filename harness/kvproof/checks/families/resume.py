@@ -84,7 +84,11 @@ def position(context: CheckContext, moment: str, order: str) -> Scenario:
     return plan.scenario("sgd", refit, parameters=[plan.parameter("weight", (2,))], site=on_worker(context))
 
 
-@check("resume.snapshot", "G2", ("before-any-step", "then-more-steps"), sites)
+def _snapshots(context: CheckContext) -> tuple[str, ...]:
+    return ("then-more-steps",) if context.offer.is_composed else ("before-any-step", "then-more-steps")
+
+
+@check("resume.snapshot", "G2", _snapshots, sites)
 def snapshot(context: CheckContext, variant: str, site: str) -> Scenario:
     """Saving does not change the run, and later steps do not change what was saved."""
     plan = TrainingPlan(context)

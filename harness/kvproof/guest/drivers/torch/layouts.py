@@ -29,7 +29,7 @@ _BY_SCHEDULE = ("counter", "evaluation_pass", "losses")
 
 
 def kvstores(fsdp2: KVStore) -> dict[str, KVStore]:
-    bare = replace(fsdp2, entry_points={}, settings={})
+    fsdp2 = replace(fsdp2, entry_points={}, settings={}, lacks={**fsdp2.lacks, **_left_to("ddp", "probe", "setting")})
 
     def composed(
         axes: Mapping[str, int],
@@ -49,16 +49,16 @@ def kvstores(fsdp2: KVStore) -> dict[str, KVStore]:
             del lacks["loss"]
         pieces = 2 * axes.get("pipeline", 0) or 1
         return replace(
-            bare, trainer=trainer, axes=axes, tunings=tunings, loads=loads, lacks=lacks, batch_multiple=pieces
+            fsdp2, trainer=trainer, axes=axes, tunings=tunings, loads=loads, lacks=lacks, batch_multiple=pieces
         )
 
     staged = _left_to("pp2", *_BY_SCHEDULE)
     return {
         "fsdp1": replace(
-            bare, trainer=flat.Flat, tunings=flat.TUNINGS, loads=["fsdp2"], lacks={**fsdp2.lacks, **_IN_FSDP1}
+            fsdp2, trainer=flat.Flat, tunings=flat.TUNINGS, loads=["fsdp2"], lacks={**fsdp2.lacks, **_IN_FSDP1}
         ),
         "hsdp": replace(
-            bare,
+            fsdp2,
             axes={"data": REST, "shard": 2},
             tunings=["scatter_every_pass"],
             loads=["fsdp2-tp2"],
