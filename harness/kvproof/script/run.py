@@ -72,7 +72,7 @@ def _judge(runner: ScriptRunner, trial: Trial) -> dict[str, list[Outcome]]:
             except NeedsShortRun as wanted:
                 trial.short_runs.append(runner.run_short(wanted.epoch_batches, wanted.steps))
             except NeedsLife as wanted:
-                trial.lives |= runner.run_lives(wanted.runs)
+                trial.lives |= runner.run_lives(wanted.runs, trial.split)
             except derivative.NeedsNudges as wanted:
                 trial.nudged = runner.run_nudged(trial.split, wanted.sizes, derivative.STEPS)
             except NeedsScalerProbe as wanted:

@@ -30,7 +30,7 @@ _SHORT_RUN_SHARE = 1 / 40  # of the deadline
 _STEPS_AFTER_OVERFLOW = 8  # at most; the probe ends itself two iterations after it
 _TICK_S = 0.1  # the longest wait for a message, before the clocks are looked at
 _DEVICES = "{devices}"
-_NO_LIVES = "long runs are not made of ranks that split the model's computation"
+_NO_LIVES = "long runs are not made of a pipeline's stages"
 _JOINED, _PERTURBED = "joined-replay", "perturbed-replay"
 
 
@@ -140,7 +140,7 @@ class ScriptRunner:
             mirrored=not baseline.steps,
             declared_epochs=self._request.epochs,
             patient=patient,
-            no_lives=self._why_no_lives() or _NO_LIVES * split.computes_apart,
+            no_lives=self._why_no_lives() or _NO_LIVES * (split.layout.pipeline > 1),
             split=split,
             resume_with=shlex.split(self._request.resume_with),
         )
@@ -150,12 +150,13 @@ class ScriptRunner:
             return "a long run would overwrite your checkpoints, so it is made only where the kernel holds writes back"
         return "" if self._request.reach_s else "--reach is 0"
 
-    def run_lives(self, runs: Sequence[LifeRun]) -> dict[str, list[Trace]]:
+    def run_lives(self, runs: Sequence[LifeRun], split: Split) -> dict[str, list[Trace]]:
         """Make these long runs side by side, and return their ranks by name."""
         plans, limits = [], []
         for number, run in enumerate(runs):
             plan = replace(self._plan(f"life{number}", "life"), world=run.devices, steps=run.steps, listing_s=0)
             life = replace(run.life, began=self._began, folder=self._folder_of_weights(run))
+            plan = replace(plan, split=split) if run.devices == split.layout.devices else plan
             plan = replace(plan, life=life, takes_files=run.files == "take", leaves_files=bool(run.files))
             plan = replace(plan, seed=plan.seed + plan.takes_files)  # an unseeded script does not draw the same again
             plan = replace(plan, hidden=old_checkpoints.in_the_way_of(run.rewrites))
@@ -277,7 +278,9 @@ class ScriptRunner:
         _deliver(self._interpreter.end_run(), locksteps)
         traces = {job.plan.name: job.finish(self._interpreter.protection, self._changes(job.plan)) for job in jobs}
         for plan in plans:
-            traces[plan.name] = assembled(traces[plan.name], lends=plan.role == "rank" and bool(plan.split.places))
+            traces[plan.name] = assembled(
+                traces[plan.name], lends=plan.role in ("rank", "life") and bool(plan.split.places)
+            )
         self._imports = [name for event in traces[plans[0].name][0].of(Imported) for name in event.modules]
         remove_tree(folder)
         return traces

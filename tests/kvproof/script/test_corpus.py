@@ -41,6 +41,17 @@ def shared(tmp_path_factory, python_with):
         yield python, interpreter, absent
 
 
+@pytest.fixture(scope="module")
+def with_deepspeed(tmp_path_factory, python_with):
+    python = OTHER_PYTHON or python_with("deepspeed==0.20.3", on_torch=True)
+    if subprocess.run([python, "-c", "import importlib.util as u; exit(not u.find_spec('deepspeed'))"]).returncode:
+        pytest.skip(f"{python} has no deepspeed")
+    opening = tmp_path_factory.mktemp("opening") / "imports.py"
+    opening.write_text("import deepspeed\n")
+    with Interpreter(Request(script=str(opening), python=str(python))) as interpreter:
+        yield python, interpreter, []
+
+
 def spellings():
     """Respell each script's first case, and those whose cause lies in the loss or the schedule.
 
@@ -64,9 +75,10 @@ def test_no_cause_is_left_to_the_night_alone():
 
 
 @pytest.mark.parametrize(("name", "spelling"), list(spellings()))
-def test_the_verdict_and_the_cause_are_right(name, spelling, shared, tmp_path):
-    case, (python, interpreter, absent) = CASES[name], shared
+def test_the_verdict_and_the_cause_are_right(name, spelling, request, tmp_path):
+    case = CASES[name]
     text = text_of(case)
+    python, interpreter, absent = request.getfixturevalue("with_deepspeed" if "import deepspeed" in text else "shared")
     for library in absent:
         if re.search(rf"(import|from) .*\b{library}\b", text):
             pytest.skip(f"{python} has no {library}")

@@ -88,6 +88,7 @@ class Save(Routine):
     path: str  # none where it is given an open file, or writes several
     elements: int = 0  # of floating-point tensors, as far as this process holds them
     like_weights: int = 0  # of those tensors that have the shape of a weight, each as a whole
+    placeholders: int = 0  # of the weights that are empty until they are gathered, if it saves an empty tensor
 
 
 @dataclass

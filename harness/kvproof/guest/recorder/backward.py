@@ -13,7 +13,7 @@ from torch import Tensor
 from kvproof.guest.protocol.events import Backward, Clip, Sketches
 from kvproof.guest.protocol.script import Ending
 
-from . import shards, source_lines
+from . import flat, shards, source_lines
 from .hand_updates import HandUpdates
 from .loaders import Loaders
 from .observer import Observer
@@ -26,6 +26,18 @@ _MOST_BACKWARD_PASSES = 1024  # in one window; a script that makes more is taken
 def _is_undefined(loss: Tensor) -> bool:
     """A loss scaler's factor can make a float16 loss infinite, but never a NaN."""
     return bool((loss.isnan() if loss.dtype == torch.float16 else ~loss.isfinite()).any())
+
+
+def log_clipping(
+    observer: Observer, parameters: list[Tensor], limit: object, *, scale: float = 1.0, by_norm: bool = True
+) -> None:
+    """Call this just before the gradients are clipped. `scale` undoes a loss scale that is still in them."""
+    if observer.active and not observer.inside_step and observer.plan.role in ("rank", "replay"):
+        with observer.tape.paused():
+            chosen = set(map(id, flat.in_place_of(parameters)))
+            clipped = {name: each for name, each in observer.models.trained().items() if id(each) in chosen}
+            sketches = shards.gradient_sketches(clipped, scale=scale)
+            observer.channel.send(Clip(source_lines.site(), number(limit) is not None, sketches, by_norm=by_norm))
 
 
 class BackwardPasses:
@@ -86,7 +98,7 @@ class BackwardPasses:
         with self._tape.paused(), unwatched():
             trained = self._observer.models.trained() if self._observer.plan.detail else {}
             trained = {name: each for name, each in trained.items() if each.requires_grad and not shards.is_split(each)}
-            hooks = [each.register_hook(partial(add, name)) for name, each in trained.items()]
+            hooks = [flat.on_gradient(each, partial(add, name)) for name, each in trained.items()]
         try:
             yield
         finally:
@@ -97,14 +109,8 @@ class BackwardPasses:
 
     def _clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        observer = self._observer
-        listening = observer.active and not observer.inside_step and observer.plan.role in ("rank", "replay")
+        log_clipping(
+            self._observer, parameters, next(iter([*args, *kwargs.values()]), None), by_norm="norm" in original.__name__
+        )
         with self._tape.paused():
-            if listening:
-                chosen = set(map(id, parameters))
-                clipped = {name: each for name, each in observer.models.trained().items() if id(each) in chosen}
-                limit = number(next(iter([*args, *kwargs.values()]), None))
-                event = Clip(source_lines.site(), limit is not None, shards.gradient_sketches(clipped))
-                event.by_norm = "norm" in original.__name__
-                observer.channel.send(event)
             return original(parameters, *args, **kwargs)

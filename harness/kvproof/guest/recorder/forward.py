@@ -15,14 +15,14 @@ from torch.overrides import TorchFunctionMode
 
 from kvproof.guest.protocol import events
 
-from . import loss_terms, source_lines
+from . import flat, loss_terms, source_lines
 from .inventory import groups_of_shards
 from .joining import distance
 from .observer import Observer
 from .patching import after_import, wrap
 from .substitution import Substitution, is_data, telling_input
 from .tensors import content_of, local, row_digests, signs, tensors_in, unwatched
-from .weights import is_a, is_wrapper
+from .weights import is_a, is_wrapper, wrapped_by
 
 _MOST_OUTPUT_ELEMENTS = 1 << 16
 _MOST_ROWS = 1 << 16  # of one call, and of all calls that lead to no gradient
@@ -39,9 +39,15 @@ def _holds_shards(module: Module) -> bool:
     return any(split) and not is_a(module, {"FSDPModule"})
 
 
+def _has_weights(module: Module) -> bool:
+    return bool(flat.names_in(module)) or not all(map(flat.is_replaced, module._parameters.values()))
+
+
 def is_model(module: Module) -> bool:
+    if is_a(module, {"FullyShardedDataParallel"}):  # it gathers the weights before it calls its module
+        module = wrapped_by(module)
     hands_on = is_wrapper(module) or is_a(module, {"LightningModule"})
-    return not hands_on and next(module.parameters(), None) is not None
+    return not hands_on and next(flat.parameters(module), None) is not None
 
 
 class Forward(TorchFunctionMode):
@@ -71,12 +77,13 @@ class Forward(TorchFunctionMode):
             self._substitution.enter_layer(args[0] if args else None)
             return self._run(original, module, args, kwargs)
         trains = observer.active and torch.is_grad_enabled()
-        observer.models.used[id(module)] = module
+        own = wrapped_by(module)
+        observer.models.used[id(own)] = own
         observer.trainings += trains and module.training
         observer.evaluations += not (trains and module.training)
         self._event, self._last_output = events.Forward(source_lines.site(), trains), None
         if trains:
-            args, kwargs = self._enter(type(module).__name__.replace("FSDP", ""), (args, kwargs))
+            args, kwargs = self._enter(type(own).__name__.replace("FSDP", ""), (args, kwargs))
         else:
             self._note_rows((args, kwargs))
         try:
@@ -102,7 +109,7 @@ class Forward(TorchFunctionMode):
             output = original(module, *args, **kwargs)
         finally:
             observer.model_depth -= 1
-        if observer.active and torch.is_grad_enabled() and (module._parameters or self._last_output is None):
+        if observer.active and torch.is_grad_enabled() and (_has_weights(module) or self._last_output is None):
             self._last_output = next(iter(tensors_in(output, depth=1)), None)
         return output
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kvproof.guest.protocol.script import Occurrence
 
-from . import shards, source_lines
+from . import flat, shards, source_lines
 from .observer import Observer
 from .tensors import local, state_sketch, unwatched
 
@@ -30,7 +30,7 @@ class HandUpdates:
         with self._tape.paused(), unwatched():
             trained = self._models.trained()
             held = set(map(id, trained.values()))
-            called = (tensor for module in self._models.used.values() for tensor in module.parameters())
+            called = (tensor for module in self._models.used.values() for tensor in flat.parameters(module))
             self._loose.update({id(each): each for each in called if each.grad is not None and id(each) not in held})
             extra = self._tape.micro - self._most_passes
             if self._tape.window and extra > 0 and not extra & (extra - 1):  # at 1, 2, 4 and so on, to bound the cost

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from kvproof.guest.protocol.events import Sketches
 from kvproof.guest.protocol.shards import Shard
 
-from . import shards
+from . import flat, shards
 from .observer import Observer
 from .tensors import local, number, pickled, random_state, set_random_state, signs, whole
 
@@ -70,8 +70,9 @@ class Handover:
     def _groups(self) -> Iterator[tuple[dict[str, Any], list[str]]]:
         models = self._observer.models
         names = {id(weight): name for name, weight in models.trained().items()}
-        for group in (group for optimizer in models.optimizers for group in optimizer.param_groups):
-            yield group, [names[id(weight)] for weight in group["params"] if id(weight) in names]
+        for optimizer in models.optimizers:
+            for group, weights in zip(optimizer.param_groups, flat.groups_of(optimizer)):
+                yield group, [names[id(weight)] for weight in weights if id(weight) in names]
 
     def offer(self, optimizer: Optimizer, weights: dict[str, Tensor], sketches: Sketches) -> None:
         gradients = {name: shards.part_of(each.grad, each) for name, each in weights.items() if each.grad is not None}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from . import reachable
+from . import flat, reachable
 from .reachable import Found
 from .tensors import local
 from .weights import Models, is_ready, labelled_by_class, unwrapped
@@ -23,7 +23,7 @@ def memory_of(tensor: Tensor) -> int:
 
 def registered(module: Module) -> dict[str, Tensor]:
     """Return a module's own parameters and buffers."""
-    named = {**module._parameters, **module._buffers}.items()
+    named = {**flat.own_parameters(module), **module._buffers}.items()
     return {name: tensor for name, tensor in named if tensor is not None and is_ready(tensor)}
 
 
@@ -36,7 +36,7 @@ def _modules(models: Models) -> list[tuple[str, Module]]:
     """The trained models are labelled first, so that a copy that is made earlier or later takes no label of theirs."""
     trained = set(map(id, models.trained().values()))
     tops = [top for top in models.outermost() if any(map(registered, top.modules()))]
-    tops.sort(key=lambda top: trained.isdisjoint(map(id, top.parameters())))
+    tops.sort(key=lambda top: trained.isdisjoint(map(id, flat.parameters(top))))
     return [below for label, top in labelled_by_class(tops) for below in unwrapped(top, label)]
 
 
@@ -44,7 +44,7 @@ def shadows(values: Iterable[Found], models: Models) -> Iterator[Found]:
     """Yield the tensors of each container that has one of the right shape for every trained weight of some model."""
     trained = {id(tensor): tensor for tensor in models.trained().values()}
     groups = [list(trained.values())]
-    groups += [[each for each in top.parameters() if id(each) in trained] for top in models.outermost()]
+    groups += [[each for each in flat.parameters(top) if id(each) in trained] for top in models.outermost()]
     wanted = [collections.Counter(tuple(each.shape) for each in group) for group in groups if group]
     containers: dict[int, list[Found]] = collections.defaultdict(list)
     for found in values:

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from kvproof.guest.protocol.shards import Holding, Holdings
 
-from . import shards
+from . import flat, shards
 from .observer import Observer
 from .tensors import hashes, raw, total_of
 
@@ -57,6 +57,9 @@ class Inventory:
         part, holding.shard = shards.part_of(tensor)
         if hasattr(tensor, "placements"):
             holding.mesh, holding.sharded_over = tensor.device_mesh.mesh.flatten().tolist(), groups_of_shards(tensor)
+        piece = flat.piece_of(tensor)
+        if piece and piece.shard:
+            holding.shape, holding.mesh, holding.sharded_over = list(piece.shape), piece.group, [piece.group]
         if part.numel() > min(_MOST_ELEMENTS, _MOST_IN_ALL - self._elements) or part.is_quantized:
             return
         self._elements += part.numel()

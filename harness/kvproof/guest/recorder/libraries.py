@@ -17,7 +17,7 @@ from kvproof.guest.protocol.script import TRACKERS_OFF, Plan, Started
 from .changes import note_change
 from .patching import after_import, wrap
 
-_REPORTED = ("torch", "accelerate", "transformers", "lightning", "pytorch_lightning")
+_REPORTED = ("torch", "accelerate", "transformers", "lightning", "pytorch_lightning", "deepspeed")
 
 
 def set_variables(plan: Plan) -> None:

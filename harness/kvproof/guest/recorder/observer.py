@@ -51,7 +51,7 @@ class Observer:
             self.tape = Writer(folder / "tape", plan.rank, self.channel, plan.split)
         elif plan.role == "replay":
             self.tape = Reader(folder / "tape", plan.replayed, plan.baseline_micro_batches, self.channel, plan.split)
-        is_placed = plan.role == "rank" and bool(plan.split.places)
+        is_placed = plan.role in ("rank", "life") and bool(plan.split.places)
         self.models = Models(lambda: plan.split.places[self.plan.rank] if is_placed else None)
         shards.report_to(self.channel.send)
         self.window = Window()

@@ -10,10 +10,17 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from . import source_lines
 
 # Slow to import, and indifferent to a rank that is set afterwards.
 _SHARED_IMPORTS = ("accelerate", "lightning", "pytorch_lightning", "torch", "torchvision", "transformers")
+
+
+def _is_shared(package: str) -> bool:
+    """Importing DeepSpeed may start CUDA, which no fork survives."""
+    return package in _SHARED_IMPORTS or (package == "deepspeed" and not torch.cuda.device_count())
 
 
 def _sets_a_variable(statement: ast.stmt) -> bool:
@@ -38,7 +45,7 @@ def _import_leading_libraries(script: Path, root: Path, visited: set[Path]) -> b
             if own.is_file():
                 if own not in visited and not _import_leading_libraries(own, root, visited):
                     return False
-            elif package in _SHARED_IMPORTS and not relative and not (root / package).exists():
+            elif _is_shared(package) and not relative and not (root / package).exists():
                 exec(code, {})
         elif _sets_a_variable(statement):
             exec(code, {"os": os})
@@ -62,7 +69,7 @@ def watch_imports() -> Callable[[], list[str]]:
 
     def imported() -> list[str]:
         new = [(name, module) for name, module in list(sys.modules.items()) if name not in known]
-        shared = [(name, module) for name, module in new if name.partition(".")[0] in _SHARED_IMPORTS]
+        shared = [(name, module) for name, module in new if _is_shared(name.partition(".")[0])]
         return [name for name, module in shared if str(vars(module).get("__file__")).startswith(folders)]
 
     def audit(event: str, _: object) -> None:

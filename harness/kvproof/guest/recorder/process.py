@@ -28,12 +28,15 @@ from . import (
     no_cards,
     old_checkpoints,
     preload,
+    sharding_plugins,
     source_lines,
 )
 from .channel import Channel, exit_now
 from .children import Children
+from .deepspeed_engines import DeepSpeedEngines
 from .endings import Endings
 from .forward import Forward
+from .fsdp_units import FsdpUnits
 from .groups import Groups
 from .heartbeat import Heartbeat
 from .inventory import Inventory
@@ -70,6 +73,8 @@ class _Recorder:
         KeptState(observer)
         Inventory(observer)
         Nudges(observer)
+        FsdpUnits(observer)
+        DeepSpeedEngines(observer)
         self.membership = Membership(observer, self._on_joining)
         Groups(observer, self.membership)
         self._children = Children(observer)
@@ -82,6 +87,8 @@ class _Recorder:
                 observer.before_update.append(functools.partial(self._report_imports, preload.watch_imports()))
         libraries.adapt(plan)
         lightning_setup.adapt(plan)
+        if not plan.cards:
+            sharding_plugins.allow_on_the_cpu()
         flex_attention.unfuse(observer.tape, any_device=plan.cpu)
         self._modes = contextlib.ExitStack()
         shown = max(plan.world, plan.shown_cards)

@@ -17,7 +17,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from . import source_lines
+from . import flat, source_lines
 from .weights import is_wrapper
 
 _DEPTH = 6
@@ -68,6 +68,10 @@ def _below(found: Found) -> Iterator[Found]:
     value, kind = found.value, type(found.value)
     if issubclass(kind, _CLOSED) or (issubclass(kind, Module) and is_wrapper(value)):
         return
+    if str(kind.__module__).startswith("deepspeed.") and not issubclass(
+        kind, Module
+    ):  # it holds each rank's partitions
+        return
     if kind is types.FunctionType:
         cells = value.__closure__ if source_lines.is_users(value.__code__.co_filename) else None
         for name, cell in zip(value.__code__.co_freevars, cells or ()):
@@ -78,7 +82,7 @@ def _below(found: Found) -> Iterator[Found]:
     attributes = _attributes(value)
     hidden = _TORCHS_OWN if issubclass(kind, Optimizer) else _TORCHS_OWN - {"state"} if issubclass(kind, Module) else ()
     for name, item in list(attributes.items()):
-        if name not in hidden:
+        if name not in hidden and name not in flat.names_in(value):
             yield Found(f"{found.path}.{name}", item, attributes, name, value, found)
 
 
@@ -125,7 +129,7 @@ def walk(modules: Iterable[tuple[str, Module]], *, only: Container[str] | None =
         found, depth = queue.popleft()
         if issubclass(type(found.value), _PLAIN):
             yield found
-        elif id(found.value) not in seen:
+        elif id(found.value) not in seen and not flat.is_replaced(found.value):
             seen.add(id(found.value))
             yield found
             if depth < _DEPTH and left > 0 and (only is None or found.path in only):

@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from kvproof.guest.protocol.state import StatePiece
 
-from . import holdings, reachable, traced_numbers
+from . import flat, holdings, reachable, traced_numbers
 from .flow import share_of_storage
 from .reachable import Found
 from .tensors import dtype_name, folded, raw
@@ -65,7 +65,7 @@ class Finder:
         labels: collections.Counter[str] = collections.Counter()
         for top in self._models.outermost():
             label = type(top).__name__.replace("FSDP", "")
-            if trained.isdisjoint(map(id, top.parameters())):
+            if trained.isdisjoint(map(id, flat.parameters(top))):
                 label += f"({self._models.made_at.get(id(top), '')})"
             labels[label] += 1
             yield from unwrapped(top, f"{label}#{labels[label]}." if labels[label] > 1 else f"{label}.")
@@ -93,7 +93,7 @@ class Finder:
             for name, tensor in holdings.registered(module).items():
                 if name in module._buffers and _keeps_local_statistics(module):
                     taken.add(holdings.memory_of(tensor))
-                elif _is_whole(tensor):
+                elif _is_whole(tensor) and not flat.piece_of(tensor):
                     add(path + name, Piece("buffer" if name in module._buffers else "weight", tensor))
                     self._buffers[path + name] = module._buffers, name
         roots = [(path[:-1], module) for path, module in modules if not _keeps_local_statistics(module)]
@@ -126,8 +126,8 @@ def _finite(tensor: Tensor) -> Tensor:
 def sketch(kind: str, value: Any) -> bytes:
     if isinstance(value, float):
         return raw(torch.tensor([float(value)], dtype=torch.float64, device="cpu"))
-    flat = value.reshape(-1)
-    return raw(folded(_finite(_as_tensor(flat[:: len(flat) // _SKETCHED[kind] | 1])), width=_WIDTH))
+    line = value.reshape(-1)
+    return raw(folded(_finite(_as_tensor(line[:: len(line) // _SKETCHED[kind] | 1])), width=_WIDTH))
 
 
 def describe(piece: Piece, sketched: bytes) -> StatePiece:

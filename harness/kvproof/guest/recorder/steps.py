@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from kvproof.guest.protocol.events import Sketches, Update
 from kvproof.guest.protocol.script import Ending, Occurrence
 
-from . import shards, source_lines
+from . import flat, shards, source_lines
 from .backward import BackwardPasses
 from .hand_updates import HandUpdates
 from .loaders import Loaders
@@ -136,7 +136,7 @@ class Steps:
                 self._measure_replica(optimizer, update)
             if tape.window == 0:
                 update.elements = observer.models.elements()
-                update.optimized_elements = sum(each.numel() for each in observer.models.trained().values())
+                update.optimized_elements = sum(flat.elements(each) for each in observer.models.trained().values())
             for report_on in observer.before_update:
                 report_on(optimizer)
             update.differentiated, update.undefined = window.differentiated, window.undefined
@@ -171,7 +171,7 @@ class Steps:
         update.state = {
             f"{key} of {name}": shards.sketch(torch.as_tensor(value), tensor, of_state=True)
             for name, tensor in parameters.items()
-            for key, value in optimizer.state.get(tensor, {}).items()
+            for key, value in flat.state_of(optimizer, tensor).items()
             if isinstance(value, (Tensor, int, float))
             if not shards.found_for(tensor) or torch.as_tensor(value).shape == tensor.shape  # else it has no place
         }

@@ -16,11 +16,18 @@ from torch.optim import Optimizer
 
 from kvproof.guest.protocol.shards import Place, Shard
 
-from . import shards, source_lines
+from . import flat, shards, source_lines
 from .patching import wrap
 from .tensors import signs, whole
 
-_WRAPPERS = {"DistributedDataParallel", "DataParallel", "OptimizedModule", "FullyShardedDataParallel", "_FabricModule"}
+_WRAPPERS = {
+    "DistributedDataParallel",
+    "DataParallel",
+    "OptimizedModule",
+    "FullyShardedDataParallel",
+    "_FabricModule",
+    "DeepSpeedEngine",
+}
 
 
 def is_a(value: object, names: set[str]) -> bool:
@@ -30,6 +37,11 @@ def is_a(value: object, names: set[str]) -> bool:
 
 def is_wrapper(module: Module) -> bool:
     return is_a(module, _WRAPPERS)
+
+
+def wrapped_by(module: Module) -> Module:
+    """Return the script's own module, which a wrapper may hold."""
+    return next((each for each in module.modules() if not is_wrapper(each)), module)
 
 
 def is_ready(tensor: Tensor) -> bool:
@@ -82,7 +94,7 @@ class Models:
 
     def is_used(self, weight: Tensor) -> bool:
         """FSDP computes with a gathered copy of a sharded weight, so those are all taken to be used."""
-        return id(weight) in self._computed_with or hasattr(weight, "full_tensor")
+        return id(weight) in self._computed_with or hasattr(weight, "full_tensor") or bool(flat.piece_of(weight))
 
     def outermost(self) -> list[Module]:
         modules = [module for module in self._modules.values() if not is_wrapper(module)]
@@ -91,17 +103,17 @@ class Models:
 
     def trained(self, optimizer: Optimizer | None = None) -> dict[str, Tensor]:
         """Return the parameters of one optimizer or of all, by name."""
-        groups = [group for each in self.optimizers for group in each.param_groups]
-        everything = {id(tensor): tensor for group in groups for tensor in group["params"]}
+        groups = [group for each in self.optimizers for group in flat.groups_of(each)]
+        everything = {id(tensor): tensor for group in groups for tensor in group}
         self.learning.update(
             key for key, each in everything.items() if key not in self.learning and not is_frozen(each)
         )
         if tuple(everything) != self._known:
             self._known = tuple(everything)
             self._assign_names(everything)
-        chosen = optimizer.param_groups if optimizer else groups
+        chosen = flat.groups_of(optimizer) if optimizer else groups
         return self._placed(
-            {self._names[id(tensor)]: tensor for group in chosen for tensor in group["params"] if is_ready(tensor)}
+            {self._names[id(tensor)]: tensor for group in chosen for tensor in group if is_ready(tensor)}
         )
 
     def _placed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -117,14 +129,14 @@ class Models:
     def listed(self) -> list[tuple[str, Tensor, Module | None]]:
         """List the trained models' tensors under each of their names, each with its model if it is in one."""
         trained = self.trained()
-        inside = {id(tensor) for _, top in self._tops for tensor in top.parameters()}
+        inside = {id(tensor) for _, top in self._tops for tensor in flat.parameters(top)}
         loose = [(name, tensor, None) for name, tensor in trained.items() if id(tensor) not in inside]
         tops = self._tops or labelled_by_class(self._called())
         named = [
             (path + name, tensor, top)
             for label, top in tops
             for path, module in unwrapped(top, label)
-            for name, tensor in {**module._parameters, **module._buffers}.items()
+            for name, tensor in {**flat.own_parameters(module), **module._buffers}.items()
             if tensor is not None and is_ready(tensor)
         ]
         return [*named, *loose]
@@ -140,11 +152,11 @@ class Models:
     def _assign_names(self, trained: dict[int, Tensor]) -> None:
         if self._share_weights():
             gc.collect()  # a tracer leaves copies of a model behind, which would be found in some processes only
-        tops = [top for top in self.outermost() if any(id(tensor) in trained for tensor in top.parameters())]
+        tops = [top for top in self.outermost() if any(id(tensor) in trained for tensor in flat.parameters(top))]
         self._tops = labelled_by_class(tops) if len(tops) > 1 else [("", top) for top in tops]
         for label, top in self._tops:
             for path, module in unwrapped(top, label):
-                for name, tensor in module._parameters.items():
+                for name, tensor in flat.own_parameters(module).items():
                     if id(tensor) in trained and path + name not in self._names.values():
                         self._names.setdefault(id(tensor), path + name)
                         self.layers.setdefault(id(module), next(iter(self._placed({path + name: tensor})), ""))
@@ -157,7 +169,7 @@ class Models:
             for path, module in unwrapped(top, label):
                 keeps_statistics = isinstance(module, torch.nn.modules.batchnorm._NormBase) and module.training
                 buffers = {} if keeps_statistics and not statistics else module._buffers
-                for name, tensor in {**module._parameters, **buffers}.items():
+                for name, tensor in {**flat.own_parameters(module), **buffers}.items():
                     if tensor is not None and id(tensor) not in self._names and is_ready(tensor):
                         found[path + name] = tensor
         return self._placed(found)
@@ -187,12 +199,12 @@ class Models:
 
     def untrained_among(self, ids: Container[int]) -> dict[str, Tensor]:
         """Name those of some tensors that no optimizer updates."""
-        holders = [top for top in self._called() if any(id(tensor) in ids for tensor in top.parameters())]
+        holders = [top for top in self._called() if any(id(tensor) in ids for tensor in flat.parameters(top))]
         return {name: tensor for name, tensor in self._untrained_with(holders).items() if id(tensor) in ids}
 
     def elements_in_no_called_model(self) -> int:
         """Count the numbers that optimizers hold outside the models that have been called."""
-        inside = {id(tensor) for top in self._called() for tensor in top.parameters()}
+        inside = {id(tensor) for top in self._called() for tensor in flat.parameters(top)}
         return sum(tensor.numel() for tensor in self.trained().values() if id(tensor) not in inside)
 
     def left_to_others(self) -> dict[str, Tensor]:
@@ -203,8 +215,8 @@ class Models:
 
     def elements(self) -> int:
         """Count the trainable numbers that this process holds, each sharded tensor as a whole."""
-        held = {id(tensor): tensor for top in self.outermost() for tensor in top.parameters()}
-        return sum(tensor.numel() for tensor in held.values() if tensor.requires_grad and is_ready(tensor))
+        held = {id(tensor): tensor for top in self.outermost() for tensor in flat.parameters(top)}
+        return sum(flat.elements(each) for each in held.values() if each.requires_grad and is_ready(each))
 
     def is_split(self) -> bool:
         return self._places() is not None or any(map(shards.is_split, self.state().values()))
@@ -214,7 +226,8 @@ class Models:
         for name, tensor in self.state().items():
             part, shard = shards.part_of(tensor)
             if shard or (name not in self._copies if self._places() is not None else rank == 0):
-                yield name, whole(part).cpu(), shard
+                changed = flat.changed_beside(tensor)
+                yield name, whole(part if changed is None else changed).cpu(), shard
 
     def restore(
         self, weights: Iterable[tuple[str, Tensor, Shard | None]], *, perturb: bool, trained_only: bool = False
@@ -228,6 +241,7 @@ class Models:
             if tensor is not None and shards.fits(given, shard, tensor) and tensor.layout == torch.strided:
                 with torch.no_grad():
                     shards.write(tensor, _perturbed(given, tensor) if perturb else given, shard, tensor)
+        flat.publish(state.values())
 
 
 def _is_weight(tensor: Tensor) -> bool:
@@ -241,18 +255,6 @@ def is_frozen(weight: Tensor) -> bool:
 
 def is_narrow_weight(tensor: Tensor) -> bool:
     return _is_weight(tensor) and tensor.dtype in (torch.float16, torch.bfloat16)
-
-
-def own_part(source: Tensor, weight: Any) -> Tensor:
-    """Cut out of a whole tensor the shard that this process holds of it."""
-    for axis, placement in enumerate(getattr(weight, "placements", ())):
-        if placement.is_shard():
-            parts, own = (
-                source.chunk(weight.device_mesh.size(axis), placement.dim),
-                weight.device_mesh.get_local_rank(axis),
-            )
-            source = parts[own] if own < len(parts) else source.narrow(placement.dim, 0, 0)
-    return source
 
 
 def _perturbed(source: Tensor, tensor: Tensor) -> Tensor:

@@ -118,7 +118,18 @@ def _contents(on_ranks: dict[int, list[Save]], on_one: dict[int, list[Save]]) ->
         sites = frozenset(save.site for save in saves)
         fullest[sites] = max(fullest.get(sites, (0, 0)), (_total(saves, attrgetter("elements")), steps))
     for sites, (saved, steps) in fullest.items():
-        if not (due := sum(firsts.get(site, 0) for site in sites)):
+        hollow = max(on_ranks[steps], key=attrgetter("placeholders"))
+        if saved < hollow.placeholders:
+            yield Finding(
+                "fail",
+                "partial-checkpoint",
+                "the checkpoint holds empty tensors in the place of sharded weights",
+                place(f"after step {steps}", hollow.site),
+                f"{saved} numbers, from all the ranks that save",
+                f"{hollow.placeholders} or more",
+                "under ZeRO 3, call save_checkpoint or save_16bit_model on every rank, or gather the weights first",
+            )
+        elif not (due := sum(firsts.get(site, 0) for site in sites)):
             yield Note(f"One device saved no weights at {some(sorted(sites))}, so one rank's shard would pass there.")
         elif saved >= due:
             yield Pass({"saves": 1}, summary="the ranks save as many numbers as one device")

@@ -209,6 +209,11 @@ def _compare(
             yield _finding(turn, wrong, own)
 
 
+def _readers(trial: Trial, ranks: list[Trace]) -> list[Trace]:
+    """Ranks that share a batch evaluate on it once."""
+    return [ranks[rank] for rank in trial.split.readers] if trial.split.computes_apart else ranks
+
+
 def _differ(outcomes: list[Outcome]) -> bool:
     return any(isinstance(each, Finding) and each.cause for each in outcomes)
 
@@ -224,6 +229,7 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         return
     taking = on_one_device(run, ranks)
     [one], [spoilt] = lives.side_by_side(trial, taking, on_one_device(run, ranks, "scramble"))
+    ranks = _readers(trial, ranks)
     if not one.of(Evaluation):
         yield replace(found := not_reached([one]), message=f"on one device, {found.message}")
         return
@@ -231,7 +237,7 @@ def judge(trial: Trial) -> Iterator[Outcome]:
     outcomes = list(_compare(ranks, one, chosen, set()))
     local_buffers = any(len({part.buffers for part in turn.parts}) > 1 for turn in _rounds(ranks, one))
     if local_buffers and not all(isinstance(each, Pass) for each in outcomes):
-        ranks = lives.ranks_of(trial, replace(taking, name=f"{run.name}, again", devices=run.devices))
+        ranks = _readers(trial, lives.ranks_of(trial, replace(taking, name=f"{run.name}, again", devices=run.devices)))
         outcomes = [
             *_compare(ranks, one, chosen, set()),
             Note("The ranks' buffers differ, so all evaluated with rank 0's."),

@@ -99,8 +99,18 @@ def judge_start(trial: Trial) -> Iterator[Finding]:
         )
 
 
+def _stale_masters(trial: Trial) -> Iterator[Finding]:
+    """A later change, such as a clamp, may be meant for the forward pass alone."""
+    for event in [event for rank in trial.ranks for event in rank.happened("master-stale")][:1]:
+        message = "the model's weights were changed, and the step overwrites that from the optimizer's own copy of them"
+        pattern = "load or initialise them before deepspeed.initialize, or set them with safe_set_full_fp32_param"
+        where = place(f"before step {event.step + 1}", event.detail, event.site)
+        yield Finding("warn" if event.step else "fail", "update-lost", message, where, pattern=pattern)
+
+
 def judge_optimizers(trial: Trial) -> Iterator[Finding]:
     """Sharding a model puts new parameters in the place of its own."""
+    yield from _stale_masters(trial)
     for rank, holdings in enumerate(trial.holdings):
         stale = [each.shape for each in holdings.tensors if not (each.in_model or each.has_gradient)]
         lost = [

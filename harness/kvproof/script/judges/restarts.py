@@ -10,6 +10,7 @@ from kvproof.guest.protocol.life import FileUse, Held, Life
 from kvproof.script.judges import lives, replicas, short_runs
 from kvproof.script.judges.lives import LifeRun
 from kvproof.script.recording import Trace
+from kvproof.script.sharding.assembly import assembled
 from kvproof.script.trial import Trial
 
 STEPS_AFTER = 3  # a save, at which all the state is compared
@@ -97,11 +98,14 @@ class Interruption:
     def restart(self, trial: Trial, devices: int) -> list[Trace]:
         """On another device count, only the first step is taken, so that the files stay as they are."""
         left = len(self.whole[0].steps) - self.last_save
+        resumed: list[int] = []  # its anchor, once every rank has shown its weights
 
         def until(ranks: Sequence[Trace]) -> bool:
             taken = lives.steps_taken(ranks)
             enough = taken >= left and not short_runs.finished(self.whole)
-            return enough or (taken > 0 and not self.anchor(ranks))
+            if taken and not resumed:
+                resumed.append(self.anchor(assembled(list(ranks), lends=bool(trial.split.places))))
+            return enough or resumed == [0]
 
         life = Life(self.run.life.lengths, snapshots=list(range(STEPS_AFTER)))
         run = replace(self.run, name=f"restart at {self.last_save} on {devices}", purpose="restarting", devices=devices)

@@ -31,6 +31,8 @@ def _signs(trial: Trial) -> Iterator[str]:
 
 
 def _why_not_placed(trial: Trial) -> str:
+    for event in (event for rank in trial.ranks for event in rank.happened("unknown-sharding")):
+        return f"it uses {event.detail}"
     for event in (event for rank in trial.ranks for event in rank.happened(UNCOVERED)):
         return f"the ranks' shards of {event.detail} overlap, or leave a gap"
     if trial.not_understood or trial.split.computes_apart or not trial.together:

@@ -14,6 +14,7 @@ import numpy as np
 
 from kvproof.guest.protocol import Message
 from kvproof.guest.protocol.events import Clip, Sketches, Update
+from kvproof.guest.protocol.life import Held
 from kvproof.guest.protocol.script import Occurrence
 from kvproof.guest.protocol.shards import Shard, ShardSeen, untagged
 from kvproof.guest.protocol.updates import Stepped
@@ -24,6 +25,7 @@ _FIELDS: dict[type[Message], tuple[str, ...]] = {
     Update: ("gradient", "weights", "unused_weights", "state", "buffers"),
     Clip: ("gradient",),
     Stepped: ("before", "after"),
+    Held: ("weights", "optimizer"),
 }
 
 _Held = dict[str, dict[Shard | None, dict[int, bytes]]]  # by name, shard and rank
@@ -98,7 +100,13 @@ class _Assembly:
             wholes: dict[str, object] = {}
             for part in _FIELDS.get(type(event), ()):
                 wholes[part], lacking = self._sketches(number, step, event, part)
-                if lacking and part == "weights" and step < self._together and not trace.happened(UNCOVERED):
+                if (
+                    lacking
+                    and isinstance(event, Update)
+                    and part == "weights"
+                    and step < self._together
+                    and not trace.happened(UNCOVERED)
+                ):
                     trace.add(Occurrence(UNCOVERED, step=step, detail=lacking[0]))
             if isinstance(event, Stepped):
                 held = self._stepped[step] if self._lends else event.held

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from .. import source_lines
+from .. import flat, source_lines
 from ..forward import is_model
 from ..observer import Observer
 from ..patching import wrap
+from ..weights import wrapped_by
 
 Around = Callable[[Callable[[], Any], Module, Any], Any]  # gets the call to make, its module and its arguments
 
@@ -46,15 +47,16 @@ class Calls:
         observer = self._observer
         if observer.model_depth or observer.in_backward or not (observer.active and is_model(module)):
             return original(module, *args, **kwargs)
-        if self._evaluates(module):
-            return self.around_evaluation(lambda: original(module, *args, **kwargs), module, (args, kwargs))
-        self.in_training[id(module)] = module
+        own = wrapped_by(module)
+        if self._evaluates(own):
+            return self.around_evaluation(lambda: original(module, *args, **kwargs), own, (args, kwargs))
+        self.in_training[id(own)] = own
         if torch.is_grad_enabled() or not self._in_first_steps:  # else it may be a part of an evaluation
             self._trains()
         return original(module, *args, **kwargs)
 
     def _evaluates(self, module: Module) -> bool:
-        if torch.is_grad_enabled() and module.training and any(each.requires_grad for each in module.parameters()):
+        if torch.is_grad_enabled() and module.training and any(each.requires_grad for each in flat.parameters(module)):
             return False
         if not (torch.is_grad_enabled() or module.training) and self._is_trained(module):
             return True
@@ -68,4 +70,4 @@ class Calls:
 
     def _is_trained(self, module: Module) -> bool:
         trained = set(map(id, self._observer.models.trained().values()))
-        return any(id(weight) in trained or hasattr(weight, "full_tensor") for weight in module.parameters())
+        return any(id(weight) in trained or hasattr(weight, "full_tensor") for weight in flat.parameters(module))

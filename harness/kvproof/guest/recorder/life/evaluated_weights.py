@@ -5,17 +5,18 @@ from __future__ import annotations
 import collections
 import pickle
 from pathlib import Path
-from typing import Any, Dict
+from typing import Dict
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .. import holdings
+from kvproof.guest.protocol.shards import Shard
+
+from .. import flat, holdings, shards
 from ..changes import note_change
 from ..observer import Observer
 from ..tensors import digest, local, pickled, signs
-from ..weights import own_part
 
 Tensors = Dict[str, Tensor]
 
@@ -24,10 +25,6 @@ def _fingerprint(tensors: Tensors) -> int:
     """Tell cheaply whether the script has put other weights in, such as an EMA's or those of its best checkpoint."""
     weights = [each for each in tensors.values() if isinstance(each, torch.nn.Parameter)]
     return digest([local(each).flatten()[:64] for each in weights[:: len(weights) // 8 + 1] + weights[-1:]])
-
-
-def _sharded_along(tensor: Any) -> int | None:
-    return next((placement.dim for placement in getattr(tensor, "placements", ()) if placement.is_shard()), None)
 
 
 def _overwrite(tensor: Tensor, content: Tensor) -> None:
@@ -61,6 +58,7 @@ class EvaluatedWeights:
         held = set(map(id, trained.values()))
         outside = {name: each for name, each in holdings.below(module).items() if id(each) not in held}
         kind = type(module).__name__.replace("FSDP", "")
+        trained = {name: flat.computed_with(each) for name, each in trained.items()}
         return any([self._exchange(0, "trained", trained), self._exchange(id(module), kind, outside)])
 
     def _exchange(self, key: int, kind: str, tensors: Tensors) -> bool:
@@ -79,16 +77,28 @@ class EvaluatedWeights:
         rank = self._observer.plan.rank
         with Path(self._life.folder, f"{name}.{rank}").open("wb") as file:
             for key, tensor in tensors.items():
-                if rank == 0 or _sharded_along(tensor) is not None:
-                    file.write(pickled((key, local(tensor).cpu(), _sharded_along(tensor))) or b"")
+                part, shard = shards.part_of(tensor)
+                if rank == 0 or shard or self._observer.plan.split.places:
+                    file.write(pickled((key, part.cpu(), shard)) or b"")
 
     def _stored(self, name: str) -> Tensors:
+        """Return the tensors of which the ranks have stored every part."""
         found: Tensors = {}
+        parts: dict[str, dict[Shard, Tensor]] = collections.defaultdict(dict)
         for path in sorted(Path(self._life.folder).glob(f"{name}.*"), key=lambda each: int(each.suffix[1:])):
             with path.open("rb") as file:
                 while file.peek(1):
-                    key, part, axis = pickle.load(file)
-                    found[key] = part if key not in found else torch.cat([found[key], part], axis)
+                    key, part, shard = pickle.load(file)
+                    if shard:
+                        parts[key].setdefault(shard, part)
+                    else:
+                        found.setdefault(key, part)
+        for key, held in parts.items():
+            shard, part = next(iter(held.items()))
+            if sum(each.numel() for each in held.values()) >= shard.elements:
+                found[key] = together = part.new_zeros(tuple(shard.shape))
+                for shard, part in held.items():
+                    shards.write(together, part, shard, together)
         return found
 
     @property
@@ -102,22 +112,28 @@ class EvaluatedWeights:
         stored = self._stored(name)
         for key, tensor in tensors.items():
             given = stored.pop(key, None)
-            if given is None or given.shape != tensor.shape or tensor.layout != torch.strided:
+            if given is None or given.numel() != shards.elements(tensor) or tensor.layout != torch.strided:
                 self.lacking.append(key)
                 continue
             spoils = self._is_spoilt and isinstance(tensor, torch.nn.Parameter)
             own = self._replaced[id(tensor)][1] if id(tensor) in self._replaced else local(tensor).to("cpu", copy=True)
-            _overwrite(tensor, own_part(_spoilt(given) if spoils else given, tensor).to(tensor.dtype))
+            given = given if shards.found_for(tensor) else given.reshape(tensor.shape)
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                shards.write(tensor, _spoilt(given) if spoils else given, None, tensor)
             self._replaced[id(tensor)] = tensor, own, digest(local(tensor))
+        flat.publish(tensors.values())
 
     def end(self) -> None:
         """Put the run's own weights back, unless the script has put in others."""
         for tensor, own, given in self._replaced.values():
             if digest(local(tensor)) == given or not isinstance(tensor, torch.nn.Parameter):
                 _overwrite(tensor, own)
+        flat.publish(tensor for tensor, _, _ in self._replaced.values())
         self._replaced = {}
 
     def unsettle(self) -> None:
-        for weight in self._observer.models.trained().values():
+        weights = self._observer.models.trained().values()
+        for weight in weights:
             content = local(weight).cpu()
             _overwrite(weight, content + 0.25 * _spoilt(content))
+        flat.publish(weights)

@@ -11,13 +11,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from kvproof.guest.protocol.events import Load, Save
 from kvproof.guest.protocol.life import FileUse
 
-from .. import source_lines
+from .. import flat, source_lines
 from ..changes import note_change
 from ..observer import Observer
 from ..patching import after_import, replace_references, wrap
@@ -54,6 +55,12 @@ def _state_of(saved: Any, *, by_all_ranks: bool) -> object:
     """A module or an optimizer may be saved as it is. Another object's `state_dict` may call a collective."""
     has_state = isinstance(saved, (Module, Optimizer)) or (by_all_ranks and hasattr(saved, "state_dict"))
     return saved.state_dict() if has_state else saved
+
+
+def _held_of(tensor: Tensor) -> int:
+    if hasattr(tensor, "local_shards"):  # a ShardedTensor
+        return sum(shard.tensor.numel() for shard in tensor.local_shards())
+    return local(tensor).numel()
 
 
 def _is_plain_data(loaded: object) -> bool:
@@ -132,11 +139,16 @@ class Files:
     def _describe(self, saved: object, path: str, *, by_all_ranks: bool) -> None:
         with self._observer.tape.paused():
             parts = [_state_of(leaf, by_all_ranks=by_all_ranks) for leaf in leaves(saved, depth=_DEPTH)]
-            tensors = [each for each in tensors_in(parts, depth=_DEPTH) if each.is_floating_point()]
-            shapes = {each.shape for each in self._observer.models.state().values() if isinstance(each, Parameter)}
+            tensors = [each for each in tensors_in(parts, depth=_DEPTH) if each.dtype.is_floating_point]
+            weights = [each for each in self._observer.models.state().values() if isinstance(each, Parameter)]
+            pieces = list(filter(None, map(flat.piece_of, weights)))
+            shapes = {each.shape for each in weights} | {piece.holder.shape for piece in pieces}
             event = Save(source_lines.site(), source_lines.printable(path and self._full(path)))
-            event.elements = sum(local(each).numel() for each in tensors)
-            event.like_weights = sum(each.numel() for each in tensors if each.shape in shapes)
+            event.elements = sum(map(_held_of, tensors))
+            event.like_weights = sum(each.shape.numel() for each in tensors if each.shape in shapes)
+            if any(each.shape == (0,) for each in tensors):
+                hollow = (piece.weight for piece in pieces if piece.is_hollow and piece.weight.requires_grad)
+                event.placeholders = sum(each.ds_numel for each in hollow if not each.numel())  # type: ignore[attr-defined]
         self._observer.channel.send(event)
         if isinstance(saved, Mapping):
             self._figures.note("the checkpoint's", saved)

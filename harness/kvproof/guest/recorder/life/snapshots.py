@@ -13,10 +13,10 @@ from torch import Tensor
 
 from kvproof.guest.protocol.life import Chance, Held, Trained
 
-from .. import holdings
+from .. import flat, holdings, shards
 from ..observer import Observer
 from ..patching import wrap
-from ..tensors import local, number, random_state, raw, state_sketch
+from ..tensors import local, number, random_state, raw, state_sketch, unwatched
 from .calls import Calls
 
 _SCALER_KEYS = {"scale": "scale", "_growth_tracker": "count of steps towards a larger scale"}
@@ -53,7 +53,8 @@ class Snapshots:
 
     def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
         self._observer.channel.send(Chance(generator_states()))
-        weights = [each.detach() for each in self._observer.models.trained(optimizer).values() if each.requires_grad]
+        trained = map(flat.computed_with, self._observer.models.trained(optimizer).values())
+        weights = [each.detach() for each in trained if each.requires_grad and not shards.found_for(each)]
         whole = [each for each in weights if type(each) is Tensor and each.is_floating_point() and each.numel()]
         size = number(sum(torch.linalg.vector_norm(each, dtype=torch.float64).cpu() for each in whole))
         if size:
@@ -64,28 +65,26 @@ class Snapshots:
         known.append(made)
 
     def _log_state(self) -> None:
-        """Every rank is here at once, so a sharded tensor can be gathered."""
         observer = self._observer
         if observer.tape.window not in self._due:
             return
         self._due.remove(observer.tape.window)
-        with observer.tape.paused():
+        with observer.tape.paused(), unwatched():
             weights = observer.models.trained()
             names = {id(weight): name for name, weight in weights.items()}
             state = {
-                f"{key} of {names[id(weight)]}": value if isinstance(value, Tensor) else torch.tensor(value)
+                f"{key} of {name}": shards.sketch(torch.as_tensor(value), weight, of_state=True)
                 for optimizer in observer.models.optimizers
-                for weight, entries in optimizer.state.items()
-                if id(weight) in names and isinstance(entries, dict)
-                for key, value in entries.items()
+                for name, weight in weights.items()
+                for key, value in flat.state_of(optimizer, weight).items()
                 if isinstance(value, (Tensor, int, float))
             }
             called = (holdings.below(module).values() for module in self._calls.in_training.values())
             used = {id(tensor) for tensors in called for tensor in tensors}
             others = {name: each for name, each in holdings.held(observer.models).items() if id(each) not in names}
             held = Held(
-                weights=_sketches(weights),
-                optimizer=_sketches(state),
+                weights={name: shards.sketch(each, of_state=True) for name, each in weights.items()},
+                optimizer=state,
                 used=_sketches({name: local(each) for name, each in others.items() if id(each) in used}),
                 copies=_sketches({name: local(each) for name, each in others.items() if id(each) not in used}),
                 scalers=_numbers([("the loss scaler", each.state_dict()) for each in self._scalers], _SCALER_KEYS),
