@@ -6,7 +6,6 @@ from typing import Any
 
 from kvproof.guest import Setup
 
-_MOST_GATHERED = 100  # ZeRO 3 gathers each weight twice in a pass, unless small ones persist
 _OFFLOADED = {"device": "cpu", "pin_memory": False}
 _ZERO: dict[str, dict[str, Any]] = {  # within `zero_optimization`
     "offload": {"offload_optimizer": _OFFLOADED},
@@ -58,8 +57,6 @@ def least(stage: int, micro_batches: int = 1) -> dict[str, Any]:
 
 def of(setup: Setup, stage: int, micro_batches: int) -> dict[str, Any]:
     config = {**least(stage, micro_batches), **_precision(setup), "gradient_clipping": setup.clip_norm or 0.0}
-    if len(setup.parameters) > _MOST_GATHERED:
-        config["zero_optimization"].update(_ZERO["persistent"])
     for tuning in tunings(setup):
         config["zero_optimization"].update(_ZERO.get(tuning, {}))
         config.update(_OTHER.get(tuning, {}))

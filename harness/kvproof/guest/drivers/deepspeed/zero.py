@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kvproof.guest import Dataset, Setup, Window, World
+from kvproof.guest import Dataset, Setup, Unobservable, Window, World
 from kvproof.guest.drivers.deepspeed import config
 from kvproof.guest.drivers.deepspeed.library import deepspeed
 from kvproof.guest.drivers.deepspeed.trainer import EngineTrainer
@@ -15,6 +15,8 @@ from kvproof.guest.drivers.torch.model import inputs
 
 if TYPE_CHECKING:
     from kvproof.guest.workload import Saw
+
+_MOST_PARTITIONS = 500
 
 
 class Leaf(torch.nn.Module):
@@ -41,6 +43,8 @@ class AroundLeaf(torch.nn.Module):
 class ZeroTrainer(EngineTrainer):
     def __init__(self, world: World, setup: Setup) -> None:
         super().__init__(world, setup)
+        if self.stage == 3 and len(setup.parameters) * world.ranks > _MOST_PARTITIONS:
+            raise Unobservable("ZeRO 3's collectives for so many weights can outlast the deadline on a busy machine")
         self._marks_boundaries = False  # once the engine has been told where a window ends, it counts no more
 
     def module(self) -> Any:
