@@ -57,7 +57,7 @@ class Operators(TorchDispatchMode):
         self._terms = observer.loss_terms
         self._draws = RandomDraws(observer)
         self._collectives = itertools.count(1)
-        self._clipping = HandClipping(observer) if observer.plan.nudges or observer.plan.split.computes_apart else None
+        self._clipping = HandClipping(observer) if observer.plan.role in ("rank", "replay") else None
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, observer = _kind(operator), self._observer

@@ -102,7 +102,7 @@ def _judge_step(step: Comparison, *, usual: bool, noise: float) -> Finding | Pas
             return explanations.finding(
                 step, "fail", "partial-clipping", "a partial gradient is clipped", advice, "clip"
             )
-        outcome = explain(step, usual=usual, noise=noise)
+        outcome = split_difference.clipped_by_hand(step) or explain(step, usual=usual, noise=noise)
         if isinstance(outcome, Finding) or not partial:
             return outcome
     if partial:

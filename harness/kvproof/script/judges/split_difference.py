@@ -67,13 +67,14 @@ def _scaled(step: Comparison, factor: float, names: list[str]) -> Finding:
     )
 
 
-def _clipped_by_hand(step: Comparison) -> Finding | None:
+def clipped_by_hand(step: Comparison) -> Finding | None:
     """The script scales its gradient by a number of its own, and it was one device's until then."""
     scaling = next((own for own in step.ranks if own.before_scaling), None)
     if scaling is None or step.joined is None or step.before_clip:
         return None
     before, expected = (step.vector(own.gradient | own.before_scaling) for own in (scaling, step.joined))
-    if step.misfits(before, expected):
+    scaled = step.factor(step.expected)
+    if step.misfits(before, expected) or step.is_blurred or (scaled and step.named_factor(scaled[0])):
         return None
     message = "the gradient is right until the script scales it, as in clipping, and unlike one device's after that"
     site = scaling.sites["scaling"]
@@ -139,8 +140,6 @@ def judge(step: Comparison, *, usual: bool, noise: float) -> Finding | Pass:
     """As `difference.judge`, to which it leaves a step whose only fault may lie in how the batch is split."""
     trial = step.trial
     scaled = step.factor(step.expected) if step.joined else None
-    if not (scaled and step.named_factor(scaled[0])) and (found := _clipped_by_hand(step)):
-        return found
     if trial.split.layout.replicas > 1 and not (scaled and scaled[0] > 1 and step.named_factor(scaled[0])):
         readers = Comparison(trial.readers(last=True), step.index, before_clip=step.before_clip)
         replays = [step.gradient_of(each) for each in pieces.rank_replays(readers)]
