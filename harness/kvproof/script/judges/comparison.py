@@ -155,7 +155,8 @@ class Comparison:
         trial, split = self.trial, self.trial.split
         if self.joined is None or any(own.overflowed for own in self.ranks):
             return False
-        if split.same_inputs or batches_of(trial.ranks[0], self.index + 1):
+        loads_its_own = batches_of(trial.joined_replay, self.index + 1)  # as at another line than the ranks do
+        if split.same_inputs or (batches_of(trial.ranks[0], self.index + 1) and not loads_its_own):
             return True
         ranks = trial.everyone or trial.ranks
         stage = (

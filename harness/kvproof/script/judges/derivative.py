@@ -130,6 +130,29 @@ def _in_part(step: Comparison, slopes: _Slopes) -> Finding | None:
     return Finding("fail", "gradient-factor", message, place(kind[0], step.sites.get("backward", "")), pattern=pattern)
 
 
+def _losses_apart(step: Comparison) -> Finding | None:
+    """Ranks that split a layer have one loss, or else parts of one, of which their gradient would be the slope."""
+    trial = step.trial
+    for rank in range(trial.devices):
+        peer = trial.split.layout.group(rank, "tensor")[0]
+        one, other = (_loss([trial.ranks[each]], step.index) for each in (peer, rank))
+        if abs(one - other) > step.floor * abs(one):
+            message = f"ranks {peer} and {rank} split the same layers, and get different losses"
+            pattern = (
+                "weights that each holds whole start apart, they read different batches, or a collective is missing"
+            )
+            return Finding(
+                "fail",
+                "gradient-differs",
+                message,
+                explanations.line_of_loss(step),
+                f"{one:.6g} and {other:.6g}",
+                "one loss",
+                pattern,
+            )
+    return None
+
+
 def _clipping(step: Comparison) -> Finding | None:
     """Clipping by the whole model's norm scales every weight's gradient by one factor."""
     final = Comparison(step.trial, step.index, before_clip=False)
@@ -188,7 +211,11 @@ def judge(trial: Trial, count: int) -> Iterator[Outcome]:
             "Have it take the sizes of its groups from the world size"
         )
     else:
-        yield _in_part(steps[0], slopes) or unjudged(
-            "gradients",
-            f"{refusal} its gradient is not the slope of its loss. A detached tensor can explain that",
+        yield (
+            _in_part(steps[0], slopes)
+            or _losses_apart(steps[0])
+            or unjudged(
+                "gradients",
+                f"{refusal} its gradient is not the slope of its loss. A detached tensor can explain that",
+            )
         )

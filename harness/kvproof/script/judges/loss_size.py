@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 from msgspec.structs import replace
 
+from kvproof.guest.protocol.events import Forward
 from kvproof.script import explanations
 from kvproof.script.judges import means
 from kvproof.script.judges.comparison import Comparison
@@ -43,6 +44,13 @@ def _takes_a_mean(step: Step) -> bool:
     return False
 
 
+def _is_for_each_sample(step: Step, multiple: float) -> bool:
+    """Say whether the loss is a mean over the samples, of a sum over the elements of each."""
+    rows = next((call.samples for call in step.of(Forward) if call.training), 0) * len(step.micro_batches)
+    terms = (term for micro in step.micro_batches[:1] for term in micro.terms.values() if not term.distance)
+    return any(math.isclose(term.weight * multiple * rows, step.loss_scale, rel_tol=1e-2) for term in terms)
+
+
 def judge(step: Comparison, runs: Sequence[Step], multiple: float) -> Iterator[Finding]:
     """The gradient is `multiple` times that of the loss which these processes differentiate, on average."""
     runs = list(map(_with_a_loss, runs))
@@ -50,7 +58,11 @@ def judge(step: Comparison, runs: Sequence[Step], multiple: float) -> Iterator[F
     if not parts and multiple != 1:
         reason = f"the gradient is {multiple:.3g} x that of the loss, which does not show what it is a mean over"
         yield unjudged("gradients", reason)
-    if any(part.has(1, step.floor) for part in parts) or not _takes_a_mean(runs[0]):
+    if (
+        any(part.has(1, step.floor) for part in parts)
+        or not _takes_a_mean(runs[0])
+        or _is_for_each_sample(runs[0], multiple)
+    ):
         return
     for size in (size for size in multiples(step)[1:] if parts and all(part.has(size, step.floor) for part in parts)):
         message = f"the gradient is {size:.3g} x that of a mean over the whole batch"

@@ -13,6 +13,7 @@ from kvproof.script.sharding.survey import batches_of, fed_calls, inputs_of, wei
 from kvproof.script.trial import Trial
 
 _FEWEST_ELEMENTS = 4
+_SEED_APART = "cut the shards from one whole weight, or seed their initialisation by the rank's place in its group"
 
 
 def _replay_agrees(trial: Trial) -> bool:
@@ -83,10 +84,14 @@ def _twins(trial: Trial) -> Iterator[tuple[str, int, int]]:
 
 def judge_start(trial: Trial) -> Iterator[Finding]:
     """On cards a DTensor's shards get different random numbers from one seed, and on the CPU they do not."""
+    is_cut = trial.split.places or any(own.shard for holdings in trial.holdings for own in holdings.tensors)
+    if trial.split.layout.tensor > 1 and not is_cut:
+        message = "the ranks sum activations that they each compute from the same weights and samples"
+        yield Finding("fail", "shards-alike", message, "before the first step", pattern=_SEED_APART)
     if found := [] if trial.simulates_cards and not trial.split.places else list(_twins(trial)):
         name, rank, peer = found[0]
         seen = f"ranks {rank} and {peer} start with the same values in {some(dict.fromkeys(each[0] for each in found))}"
-        pattern = "cut the shards from one whole weight, or seed their initialisation by the rank's place in its group"
+        pattern = _SEED_APART
         message = "different shards of the model start as copies of each other"
         yield Finding(
             "fail",

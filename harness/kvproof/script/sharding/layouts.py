@@ -83,6 +83,12 @@ def _is_context(survey: Survey, axis: Axis) -> bool:
     return survey.has_same_batches(axis) or any(each.inside for each in survey.exchanges(axis))
 
 
+def _sums_copies(survey: Survey, axis: Axis) -> bool:
+    """Say whether ranks with one batch sum the same activations, as do those whose shards all start alike."""
+    sums = any(each.inside and is_sum(each) for each in survey.exchanges(axis)[:1])
+    return sums and survey.has_same_inputs(axis) and len(survey.first_contents(axis) - {0}) == 1
+
+
 def _layout(devices: int, axes: dict[str, Axis]) -> Layout:
     """Fill the gaps between these axes with data parallelism."""
     lengths: dict[str, int] = {}
@@ -112,6 +118,8 @@ def _split(survey: Survey, stages: Axis, placing: Placing | None) -> Split:
     free = [axis for axis in survey.axes if all(map(axis.crosses, axes.values()))]
     if contexts := [axis for axis in free if _is_context(survey, axis)]:
         axes["context"] = max(contexts, key=lambda axis: axis.length)
+    if not (axes or survey.baseline.steps) and (alike := [each for each in survey.axes if _sums_copies(survey, each)]):
+        axes["tensor"] = alike[0]
     computes_apart = bool(axes)
     sharded = (group for held in survey.held for each in held for group in each.sharded_over)
     for axis in (axis for group in sharded for axis in survey.axes if axis.group(group[0]) == sorted(group)):

@@ -98,8 +98,11 @@ class Naming:
         anchors = sorted([*before, *after], key=lambda at: -_in_common(held[at].name, own.name))
         places = [order.index(found[held[at].name]) + position - at for at in anchors]
         options = [*(order[at] for at in places if 0 <= at < len(order)), self._whole.get(own.name)]
-        fitting = (each for each in options if each and _stem(each.name) == _stem(own.name) and _can_be_of(own, each))
-        return next((each for each in fitting if each not in found.values()), None)
+        free = [each for each in options if each and _can_be_of(own, each) and each not in found.values()]
+        alike = (each for each in free if each.name.rpartition(".")[2] == own.name.rpartition(".")[2])
+        # One device may keep its layers in other containers than a stage does.
+        alike_in_value = (each for each in alike if own.constant and each.content == own.content)
+        return next((each for each in free if _stem(each.name) == _stem(own.name)), None) or next(alike_in_value, None)
 
     def with_a_gap(self) -> Names | None:
         """The stages may leave out a layer. Stages that are only seeded alike would have the same ones."""
