@@ -116,7 +116,8 @@ class Loop(Trainer):
                 self._norm = self.clip(self.setup.clip_norm)
             tensors = self.tensors()
             self._gradients = {name: each.grad.clone() for name, each in tensors.items() if each.grad is not None}
-            if self._clip_value:  # to the oracle this is part of the optimizer
+            if self._clip_value and any(each.grad is not None for each in self.wrapped.parameters()):
+                # to the oracle this is part of the optimizer
                 torch.nn.utils.clip_grad_value_(self.wrapped.parameters(), self._clip_value)
         self._rate = self.optimizer.param_groups[0]["lr"]
         self.scaler.step(self.optimizer)

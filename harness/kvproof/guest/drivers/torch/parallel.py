@@ -153,6 +153,12 @@ class Parallel(Checkpointed):
             torch.nn.utils.clip_grads_with_norm_(weight, limit, square.sqrt())
         return square.sqrt()
 
+    def saved_module(self) -> Any:
+        trained = {self._place_of(each.name) for each in self.setup.parameters if each.role == "dense"}
+        if len(trained) < self.world.layout.pipeline:
+            raise Unobservable("torch saves no rank whose stages have nothing to train")
+        return super().saved_module()
+
     def loss(self) -> float | None:
         return self._loss
 

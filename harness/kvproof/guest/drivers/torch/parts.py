@@ -43,6 +43,13 @@ def whole(tensor: Any) -> Any:
     return tensor if mesh_of(tensor) is None else tensor.full_tensor()
 
 
+def _offsets_of(tensor: Any) -> list[int]:
+    key = (tensor.shape, tensor.device_mesh, tensor.placements)
+    if key not in _offsets:
+        _offsets[key] = list(tensor.__create_chunk_list__()[0].offsets)
+    return _offsets[key]
+
+
 def held(tensor: Any) -> Held:
     """Gather nothing. Only a sum that torch has left pending is finished, as the optimizer would finish it."""
     if mesh_of(tensor) is None:
@@ -51,15 +58,12 @@ def held(tensor: Any) -> Held:
         if any(each.is_partial() for each in tensor.placements):
             replicate = torch.distributed.tensor.Replicate()
             tensor = tensor.redistribute(placements=[replicate if p.is_partial() else p for p in tensor.placements])
-        key = (tensor.shape, tensor.device_mesh, tensor.placements)
-        if key not in _offsets:
-            _offsets[key] = list(tensor.__create_chunk_list__()[0].offsets)
-        return Part(to_numpy(tensor.to_local()), _offsets[key], tuple(tensor.shape))
+        return Part(to_numpy(tensor.to_local()), _offsets_of(tensor), tuple(tensor.shape))
 
 
 def assign(weight: Any, values: Array) -> None:
-    given = to_tensor(values, "float32", weight.device).to(weight.dtype)
-    if mesh_of(weight) is not None:
-        given = torch.distributed.tensor.distribute_tensor(given, weight.device_mesh, weight.placements)
     with torch.no_grad():
-        weight.copy_(given)
+        own = local(weight)
+        if mesh_of(weight) is not None:
+            values = values[tuple(slice(first, first + size) for first, size in zip(_offsets_of(weight), own.shape))]
+        own.copy_(to_tensor(values, "float32"))
