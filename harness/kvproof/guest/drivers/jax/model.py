@@ -89,30 +89,38 @@ class Quadratic(Model):
     def compute_specs(self, *, by_hand: bool) -> dict[str, Any]:
         return {name: PartitionSpec("tensor") for name, _ in self.shapes}
 
+    def _stacks(self) -> dict[int, list[tuple[str, str]]]:
+        """Return each name with its weight, by size. The loss stacks those, since hundreds compile slowly."""
+        stacks: dict[int, list[tuple[str, str]]] = {}
+        shapes = dict(self.shapes)
+        for name, owner in self.owners:
+            stacks.setdefault(math.prod(shapes[owner]), []).append((name, owner))
+        return stacks
+
     def inputs(self, batch: Batch, rows: int) -> dict[str, Any]:
         targets, masks, samples = {}, {}, len(batch.samples)
-        for name, owner in self.owners:
-            size = math.prod(dict(self.shapes)[owner])
-            own = batch.targets[name].reshape(samples, size) if name in batch.targets else np.zeros((0, size))
-            targets[name] = _padded(own.astype(jnp.dtype(self.dtype)), rows, self._length(size))
-            masks[name] = np.arange(rows) < len(own)
+        for size, uses in self._stacks().items():
+            targets[size] = np.zeros((rows, len(uses), self._length(size)), jnp.dtype(self.dtype))
+            masks[size] = np.zeros((rows, len(uses), 1), bool)
+            for number, (name, _) in enumerate(uses):
+                if name in batch.targets:
+                    targets[size][:samples, number, :size] = batch.targets[name].reshape(samples, size)
+                    masks[size][:samples, number] = True
         return {"targets": targets, "mask": masks}
 
     def input_specs(self) -> dict[str, Any]:
-        names = dict(self.owners)
         return {
-            "targets": dict.fromkeys(names, PartitionSpec(READING, "tensor")),
-            "mask": dict.fromkeys(names, PartitionSpec(READING)),
+            "targets": dict.fromkeys(self._stacks(), PartitionSpec(READING, None, "tensor")),
+            "mask": dict.fromkeys(self._stacks(), PartitionSpec(READING)),
         }
 
     def loss(self, weights: Mapping[str, Any], inputs: Mapping[str, Any], join: Join) -> Any:
-        targets, masks = inputs["targets"], inputs["mask"]
-        return join(sum(_half_squares(weights[owner], targets[name], masks[name]) for name, owner in self.owners))
-
-
-@jax.jit  # so that it is traced once for all weights of a shape
-def _half_squares(weight: Any, targets: Any, mask: Any) -> Any:
-    return optax.losses.l2_loss(jnp.broadcast_to(weight, targets.shape), targets).sum(where=mask[:, None])
+        total = 0
+        for size, uses in self._stacks().items():
+            stack, targets = jnp.stack([weights[owner] for _, owner in uses]), inputs["targets"][size]
+            terms = optax.losses.l2_loss(jnp.broadcast_to(stack, targets.shape), targets)
+            total += terms.sum(where=inputs["mask"][size])
+        return join(total)
 
 
 @dataclass(frozen=True)
