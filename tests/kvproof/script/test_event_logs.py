@@ -4,6 +4,7 @@ import gzip
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from kvproof import cli
@@ -99,3 +100,13 @@ def test_a_checkpoint_that_one_device_never_saved_does_not_pass():
     assert verdict() == "pass"
     log.trial.lives["whole, one device, take"] = [Trace()]
     assert verdict() == "skip"
+
+
+@pytest.mark.parametrize(
+    ("factor", "expected"), [(0.5, set()), (0.25, {("fail", "gradient-factor")}), (-0.5, NOT_JUDGED)]
+)
+def test_only_a_gradient_that_is_the_slope_of_the_loss_passes(factor, expected):
+    log = event_log.load(LOGS["fixed-groups-summed-twice"])
+    for step in (step for ranks in log.trial.nudged for rank in ranks for step in rank.steps):
+        step.gradient["shift"] = (factor * np.frombuffer(step.gradient["shift"])).tobytes()
+    assert findings(log) == expected
