@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvproof.guest.protocol.events import Backward, Clip, Sketches
-from kvproof.guest.protocol.script import Ending
+from kvproof.guest.protocol.script import Ending, Occurrence
 
 from . import flat, shards, source_lines
 from .hand_updates import HandUpdates
@@ -38,6 +38,10 @@ def log_clipping(
             clipped = {name: each for name, each in observer.models.trained().items() if id(each) in chosen}
             sketches = shards.gradient_sketches(clipped, scale=scale)
             observer.channel.send(Clip(source_lines.site(), number(limit) is not None, sketches, by_norm=by_norm))
+            hidden = all(flat.is_replaced(each) and each.grad is None for each in parameters) and not clipped
+            if parameters and hidden and by_norm and number(limit):
+                event = Occurrence("clips-nothing", source_lines.site(), observer.tape.window, str(number(limit)))
+                observer.channel.send(event)
 
 
 class BackwardPasses:

@@ -18,6 +18,7 @@ from .changes import note_change
 from .observer import Observer
 from .patching import after_import, wrap
 from .tape import Reader
+from .tensors import state_sketch, unwatched
 from .weights import is_a
 
 _ZERO, _ZERO_3 = {"DeepSpeedZeroOptimizer"}, {"DeepSpeedZeroOptimizer_Stage3"}
@@ -122,13 +123,32 @@ class DeepSpeedEngines:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._waiting: dict[int, Tensor | None] = {}  # the gradients of the groups that have yet to be stepped
+        self._copied: list[flat.Piece] = []  # those that have a master copy
+        self._masters: dict[int, bytes] = {}  # their sketches by a stand-in's id, as DeepSpeed last left them
         after_import("deepspeed", self._patch)
         if observer.plan.role == "rank":
             observer.before_step.append(self._look_for_changes)
 
+    def _note_masters(self) -> None:
+        """A script that sets a master copy means to, and the next step brings the model up to date."""
+        observer = self._observer
+        if observer.plan.role == "rank":
+            with observer.tape.paused(), unwatched():
+                stand_ins = (piece.stand_in() for piece in self._copied)
+                self._masters = {id(each): state_sketch(each) for each in stand_ins}
+
+    def _then_note_masters(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._note_masters()
+        return result
+
     def _look_for_changes(self) -> None:
         observer = self._observer
-        changed = (name for name, each in observer.models.trained().items() if flat.changed_beside(each) is not None)
+        changed = (
+            name
+            for name, each in observer.models.trained().items()
+            if flat.changed_beside(each) is not None and self._masters.get(id(each)) == state_sketch(each)
+        )
         name = next(changed, "")
         if name:
             observer.channel.send(Occurrence("master-stale", source_lines.site(), observer.tape.window, name))
@@ -141,6 +161,8 @@ class DeepSpeedEngines:
         wrap(runtime, "engine.DeepSpeedEngine.__init__", self._construct)
         wrap(runtime, "engine.DeepSpeedEngine._configure_optimizer", self._unrecorded)
         wrap(runtime, "engine.DeepSpeedEngine.clip_fp32_gradients", self._clip_whole, needed_by=())
+        for name in ("_take_model_step", "load_checkpoint"):
+            wrap(runtime, f"engine.DeepSpeedEngine.{name}", self._then_note_masters, needed_by=())
         wrap(runtime, "utils.CheckOverflow.has_overflow", self._overflows, needed_by=())
         wrap(runtime, "bf16_optimizer.BF16_Optimizer.step", self._step_in_bfloat16, needed_by=())
         for module, name in (
@@ -186,9 +208,11 @@ class DeepSpeedEngines:
             flat.set_groups(engine.optimizer.optimizer, groups)
         for piece in (piece for group in groups or () for piece in group):
             flat.add(piece, places[id(piece.weight)])
+            self._copied.append(piece)
         for weight in engine.module.parameters():
             if hasattr(weight, "ds_tensor") and not flat.is_replaced(weight):
                 flat.add(_of_a_partition(weight), places[id(weight)])
+        self._note_masters()
 
     def _clip_whole(self, original: Callable[..., None], engine: Any) -> None:
         log_clipping(self._observer, list(engine.module.parameters()), engine.gradient_clipping())

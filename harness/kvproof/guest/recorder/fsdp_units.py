@@ -79,8 +79,9 @@ class FsdpUnits:
 
     def _construct(self, original: Callable[..., None], unit: Any, *args: Any, **kwargs: Any) -> None:
         call, plan = by_name(functools.partial(original, unit), args, kwargs), self._observer.plan
-        if not plan.cards and (plan.cpu or call.get("device_id") is None):
-            if str(call.get("device_id")) != "cpu":
+        is_cpu = str(call.get("device_id")).startswith("cpu")  # FSDP refuses one with an index
+        if not plan.cards and (plan.cpu or call.get("device_id") is None or is_cpu):
+            if not is_cpu:
                 note_change("FSDP's `device_id` was the CPU")
             call["device_id"] = torch.device("cpu")
         if not plan.cards and getattr(call.get("cpu_offload"), "offload_params", False):

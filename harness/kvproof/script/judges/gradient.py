@@ -15,6 +15,7 @@ from kvproof.script.judges import (
     loss_size,
     means,
     overflow,
+    peers,
     pieces,
     replicas,
     scale,
@@ -248,6 +249,7 @@ def judge(trial: Trial) -> Iterator[Outcome]:
     if not count:
         yield _unjudged(trial, "the replicas start apart" if weights else "the ranks took no step together")
         return
+    yield from peers.judge_idle_clipping(trial)
     # An optimizer may reduce the gradients inside its step. Then the replicas stay together, and the mean is judged.
     parted = replicas.first_split(trial, "gradient")
     if parted and parted.index < equal and (weights or moments or parted.index == trial.together - 1):

@@ -1,7 +1,10 @@
 """Ranks that split a model work on one batch, and their shards start as different as one device's weights are."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+
+import numpy as np
 
 from kvproof.guest.protocol.epochs import LoaderUse
 from kvproof.guest.protocol.shards import Holding, Place
@@ -102,6 +105,24 @@ def judge_start(trial: Trial) -> Iterator[Finding]:
             "different values, as on one device",
             pattern,
         )
+
+
+def judge_idle_clipping(trial: Trial) -> Iterator[Finding]:
+    """ZeRO takes the gradients off the weights. A sketch's norm is only near the gradient's, hence the margin."""
+    for event in trial.ranks[0].happened("clips-nothing"):
+        gradient = trial.ranks[0].steps[event.step].gradient if event.step < trial.in_step else {}
+        size = math.hypot(*(float(np.linalg.norm(np.frombuffer(each))) for each in gradient.values()))
+        if size > 1.5 * float(event.detail):
+            yield Finding(
+                "fail",
+                "clipping-differs",
+                "the script clips weights that hold no gradient, so the step is not clipped to its limit",
+                place(f"step {event.step + 1}", event.site),
+                f"a norm of about {size:.2g}",
+                f"at most {event.detail}",
+                "DeepSpeed keeps the gradients itself: set gradient_clipping in its config",
+            )
+            return
 
 
 def _stale_masters(trial: Trial) -> Iterator[Finding]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import pickle
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Dict
+from typing import Any, Dict
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from .. import flat, holdings, shards
 from ..changes import note_change
 from ..observer import Observer
 from ..tensors import digest, local, pickled, signs
+from ..weights import is_a
 
 Tensors = Dict[str, Tensor]
 
@@ -25,6 +27,20 @@ def _fingerprint(tensors: Tensors) -> int:
     """Tell cheaply whether the script has put other weights in, such as an EMA's or those of its best checkpoint."""
     weights = [each for each in tensors.values() if isinstance(each, torch.nn.Parameter)]
     return digest([local(each).flatten()[:64] for each in weights[:: len(weights) // 8 + 1] + weights[-1:]])
+
+
+def _units(tops: list[Module]) -> list[Any]:
+    return [each for top in tops for each in top.modules() if is_a(each, {"FSDPModule"})]
+
+
+def _sharded_by_gathered(tops: list[Module]) -> dict[int, Tensor]:
+    """After a forward pass, FSDP2 leaves gathered copies in the place of its outermost weights, and frees them later."""
+    states = [unit._get_fsdp_state() for unit in _units(tops)]
+    groups = (
+        group for each in states for group in getattr(each, "_fsdp_param_groups", None) or [each._fsdp_param_group]
+    )
+    weights = (each for group in groups if group for each in group.fsdp_params)
+    return {id(each._unsharded_param): each.sharded_param for each in weights if hasattr(each, "_unsharded_param")}
 
 
 def _overwrite(tensor: Tensor, content: Tensor) -> None:
@@ -54,9 +70,11 @@ class EvaluatedWeights:
 
     def before_call(self, module: Module) -> bool:
         """Return whether the call has other weights than those before it."""
-        trained = self._observer.models.state()
+        sharded = _sharded_by_gathered(self._observer.models.outermost())
+        trained = {name: sharded.get(id(each), each) for name, each in self._observer.models.state().items()}
         held = set(map(id, trained.values()))
-        outside = {name: each for name, each in holdings.below(module).items() if id(each) not in held}
+        below = {name: sharded.get(id(each), each) for name, each in holdings.below(module).items()}
+        outside = {name: each for name, each in below.items() if id(each) not in held}
         kind = type(module).__name__.replace("FSDP", "")
         trained = {name: flat.computed_with(each) for name, each in trained.items()}
         return any([self._exchange(0, "trained", trained), self._exchange(id(module), kind, outside)])
@@ -121,14 +139,20 @@ class EvaluatedWeights:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 shards.write(tensor, _spoilt(given) if spoils else given, None, tensor)
             self._replaced[id(tensor)] = tensor, own, digest(local(tensor))
-        flat.publish(tensors.values())
+        self._publish(tensors.values())
+
+    def _publish(self, written: Iterable[Tensor]) -> None:
+        flat.publish(written)
+        for unit in _units(self._observer.models.outermost()):
+            unit.reshard()
 
     def end(self) -> None:
         """Put the run's own weights back, unless the script has put in others."""
         for tensor, own, given in self._replaced.values():
             if digest(local(tensor)) == given or not isinstance(tensor, torch.nn.Parameter):
                 _overwrite(tensor, own)
-        flat.publish(tensor for tensor, _, _ in self._replaced.values())
+        if self._replaced:
+            self._publish(tensor for tensor, _, _ in self._replaced.values())
         self._replaced = {}
 
     def unsettle(self) -> None:
