@@ -34,7 +34,7 @@ def _units(tops: list[Module]) -> list[Any]:
 
 
 def _sharded_by_gathered(tops: list[Module]) -> dict[int, Tensor]:
-    """After a forward pass, FSDP2 leaves gathered copies in the place of its outermost weights, and frees them later."""
+    """A forward pass leaves gathered copies in the place of FSDP2's outermost weights, until it frees them."""
     states = [unit._get_fsdp_state() for unit in _units(tops)]
     groups = (
         group for each in states for group in getattr(each, "_fsdp_param_groups", None) or [each._fsdp_param_group]
