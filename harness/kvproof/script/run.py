@@ -11,7 +11,7 @@ from kvproof.archive.evidence import write_evidence
 from kvproof.config.script import MAX_STEPS
 from kvproof.execution.machine import begin_run
 from kvproof.guest.protocol.script import Change
-from kvproof.guest.protocol.shards import Holdings
+from kvproof.guest.protocol.shards import Holdings, Split
 from kvproof.model.record import Result, RunRecord, TargetEnvironment
 from kvproof.model.storage import digest
 from kvproof.script import event_log
@@ -41,21 +41,37 @@ _ON_CARDS = (
 )
 
 
-def _run_as_split(runner: ScriptRunner, first: Trial) -> Trial:
-    """The first run shows how the ranks share out the work. If they are no replicas, they run again, knowing that."""
-    holdings = [event for rank in first.ranks for event in rank.of(Holdings)[:1]]
+def _surveyed(trial: Trial) -> tuple[Trial, list[Split]]:
+    """Return the trial with what it shows of the ranks' holdings, and the ways in which they may share out the work."""
+    holdings = [event for rank in trial.ranks for event in rank.of(Holdings)[:1]]
+    trial = replace(trial, holdings=holdings if len(holdings) == trial.devices else [])
     try:
-        if layouts.shows_one_part(first):
-            first = replace(first, baseline=Trace(), mirrored=True)
-        splits = layouts.splits(first)
+        if layouts.shows_one_part(trial):
+            trial = replace(trial, baseline=Trace(), mirrored=True)
+        return trial, layouts.splits(trial)
     except Exception as error:  # a fault in this must not cost the report
-        return replace(first, not_understood=str(error) if isinstance(error, NotUnderstood) else repr(error))
-    trials = [replace(first, split=splits[0])] if not splits[0].computes_apart else []
-    for split in splits if not trials else ():
-        trials.append(runner.run_trial(first.devices, first.baseline, split))
+        return replace(trial, not_understood=str(error) if isinstance(error, NotUnderstood) else repr(error)), []
+
+
+def _run_ranks(runner: ScriptRunner, devices: int, baseline: Trace) -> Trial:
+    """A first run takes the ranks for replicas. If it shows that they are none, they run again, knowing that."""
+    early: list[tuple[Trial, list[Split]]] = []
+
+    def is_split(so_far: Trial) -> bool:
+        found = _surveyed(so_far)
+        early.extend(found for split in found[1][:1] if split.computes_apart)
+        return bool(early)
+
+    first = runner.run_trial(devices, baseline, in_vain=is_split)
+    first, splits = early[0] if early else _surveyed(first)
+    if not (splits and splits[0].computes_apart):
+        return replace(first, split=splits[0]) if splits else first
+    trials = []
+    for split in splits:
+        trials.append(replace(runner.run_trial(devices, first.baseline, split), holdings=first.holdings))
         if split_difference.confirms(trials[-1]):
-            return replace(trials[-1], holdings=holdings)
-    return replace(trials[0], holdings=holdings if len(holdings) == first.devices else [])
+            return trials[-1]
+    return trials[0]
 
 
 def _judge(runner: ScriptRunner, trial: Trial) -> dict[str, list[Outcome]]:
@@ -134,7 +150,7 @@ def run_checks(
     baseline = runner.find_baseline()
     for devices in request.devices:
         began = time.monotonic()
-        trial = _run_as_split(runner, runner.run_trial(devices, baseline))
+        trial = _run_ranks(runner, devices, baseline)
         subject = Subject(request.name, request.replay_command(devices), request.intended)
         verdicts = Verdicts(_judge(runner, trial), trial, subject)
         baseline = trial.baseline if trial.baseline.steps else baseline

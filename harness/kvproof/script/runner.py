@@ -4,7 +4,7 @@ import os
 import shlex
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +28,7 @@ from kvproof.script.trial import ShortRun, Trial
 
 _SHORT_RUN_SHARE = 1 / 40  # of the deadline
 _STEPS_AFTER_OVERFLOW = 8  # at most; the probe ends itself two iterations after it
+_FIRST_LOOK = 4  # steps, which show whether the ranks are replicas
 _TICK_S = 0.1  # the longest wait for a message, before the clocks are looked at
 _DEVICES = "{devices}"
 _NO_LIVES = "long runs are not made of a pipeline's stages"
@@ -112,8 +113,12 @@ class ScriptRunner:
         *,
         rank_replays: bool = False,
         patient: bool = False,
+        in_vain: Callable[[Trial], bool] | None = None,
     ) -> Trial:
-        """Run the ranks, with the replays beside them. With no `split`, they are taken for replicas."""
+        """Run the ranks, with the replays beside them. With no `split`, they are taken for replicas.
+
+        `in_vain` is asked once, after a few steps, whether to end the run there.
+        """
         split = split or Split(Layout(data=devices))
         ranks = replace(self._plan("ranks", "rank"), world=devices, patient=patient, split=split)
         if rank_replays:
@@ -121,14 +126,20 @@ class ScriptRunner:
         is_alone = split.computes_apart and not baseline.steps  # a mirrored replay would only repeat the ranks
         replays = [] if patient or is_alone else self._replays(split, baseline, of_each_rank=rank_replays)
         purpose = "reading more samples" if patient else f"with {len(replays)} replays"
+
+        def ends_early(so_far: list[Trace]) -> bool:
+            return bool(
+                in_vain and in_vain(Trial(steps=_FIRST_LOOK, baseline=baseline, ranks=assembled(so_far, lends=False)))
+            )
+
         try:
-            traces = self._play(f"ranks on {devices} devices, {purpose}", [ranks, *replays])
+            traces = self._play(f"ranks on {devices} devices, {purpose}", [ranks, *replays], ends_early=ends_early)
         except _LaunchesItself:
             self._launch_several = "script"
             if not baseline.steps and self._launch_one == "ranks":  # it may train in a child that joins no group
                 self._launch_one = "script"
                 baseline = self.find_baseline()
-            return self.run_trial(devices, baseline, split, rank_replays=rank_replays, patient=patient)
+            return self.run_trial(devices, baseline, split, rank_replays=rank_replays, patient=patient, in_vain=in_vain)
         replayed = [traces[plan.name][0] for plan in replays] or [Trace(), Trace()]
         return Trial(
             steps=self._request.steps,
@@ -251,7 +262,13 @@ class ScriptRunner:
                 made.append("each replay was a whole job whose ranks were fed alike, since it does not train on one")
         return list(map(Change, made))
 
-    def _play(self, title: str, plans: Sequence[Plan], limits: Sequence[Reach] = ()) -> dict[str, list[Trace]]:
+    def _play(
+        self,
+        title: str,
+        plans: Sequence[Plan],
+        limits: Sequence[Reach] = (),
+        ends_early: Callable[[list[Trace]], bool] | None = None,
+    ) -> dict[str, list[Trace]]:
         """Run these jobs side by side, and return their ranks' traces.
 
         With `limits`, each job runs by itself up to its own. Otherwise all but the first replay the first.
@@ -271,6 +288,10 @@ class ScriptRunner:
                     limit.enforce(job)
                 if any(job.launches_itself for job in jobs):
                     raise _LaunchesItself
+                if ends_early and jobs[0].steps >= _FIRST_LOOK:
+                    if ends_early([rank.trace for rank in jobs[0].ranks]):
+                        break
+                    ends_early = None
         except BaseException:
             self._interpreter.end_run()
             remove_tree(folder)
