@@ -1,6 +1,6 @@
 """Without ZeRO, float16 gradients are divided by a loss scale that the loss was never multiplied by.
 
-Seen in DeepSpeed 0.18.5 to 0.20.3. At the default scale of 65536, SGD all but stands still.
+Seen in DeepSpeed 0.18.5 and 0.20.3. At the default scale of 65536, SGD all but stands still.
 Run: python deepspeed_float16_loss_unscaled.py   (exits 1 if it shows)
 """
 

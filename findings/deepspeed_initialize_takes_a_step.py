@@ -1,6 +1,6 @@
 """Without ZeRO and in 16 bits, `initialize` steps the optimizer with zero gradients: weights decay, and Adam counts it.
 
-Seen in DeepSpeed 0.18.5 to 0.20.3.
+Seen in DeepSpeed 0.18.5 and 0.20.3.
 Run: python deepspeed_initialize_takes_a_step.py   (exits 1 if it shows)
 """
 

@@ -1,6 +1,6 @@
 """Without ZeRO, a float32 pipeline clips by the norm of its first stage alone.
 
-Seen in DeepSpeed 0.18.5 to 0.20.3.
+Seen in DeepSpeed 0.18.5 and 0.20.3.
 Run: python deepspeed_pipeline_clips_by_first_stage.py   (exits 1 if it shows)
 """
 
