@@ -10,8 +10,6 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
 from . import source_lines
 
 # Slow to import, and indifferent to a rank that is set afterwards.
@@ -20,7 +18,9 @@ _SHARED_IMPORTS = ("accelerate", "lightning", "pytorch_lightning", "torch", "tor
 
 def _is_shared(package: str) -> bool:
     """Importing DeepSpeed may start CUDA, which no fork survives."""
-    return package in _SHARED_IMPORTS or (package == "deepspeed" and not torch.cuda.device_count())
+    return package in _SHARED_IMPORTS or (
+        package == "deepspeed" and not importlib.import_module("torch").cuda.device_count()
+    )
 
 
 def _sets_a_variable(statement: ast.stmt) -> bool:
