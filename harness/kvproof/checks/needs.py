@@ -114,6 +114,8 @@ def _training(scenario: training.TrainingScenario) -> Iterator[str]:
     yield "trainer"
     if scenario.network:
         yield from _network(scenario.network)
+        if any(each.tied_to and each.name not in scenario.network.layers[-1].weights for each in scenario.parameters):
+            yield "shared_weights"
     else:
         yield "separate_parameters"
     if scenario.evaluates:

@@ -72,10 +72,18 @@ class NetworkPlan(TrainingPlan):
         return [self._drawn(name, (sizes.vocabulary, sizes.width), -2, 2, 1.0)], unit
 
     def model(self, *, tied: bool, frozen: Collection[str]) -> tuple[list[ops.Layer], list[ops.Parameter]]:
-        """A layer is named by its place and form, as `2.mlp`. `frozen` names weights or whole layers."""
-        layers, parameters, unit = [], [], 1.0
+        """A layer is named by its place and form, as `2.mlp`. `frozen` names weights or whole layers.
+
+        The form `again` is a gain that shares the weight of the gain before it.
+        """
+        parameters: list[ops.Parameter] = []
+        layers, unit = [], 1.0
         for number, form in enumerate(["embedding", *self.forms, "head"]):
-            weights, unit = self._layer(form, f"{number}.{form}", unit)
+            if form == "again":
+                form, weights = "gain", [replace(parameters[-1], name=f"{number}.gain", tied_to=parameters[-1].name)]
+                unit *= weights[0].start.scale
+            else:
+                weights, unit = self._layer(form, f"{number}.{form}", unit)
             layers.append(ops.Layer(form, tuple(each.name for each in weights)))  # type: ignore[arg-type]
             parameters += [
                 replace(each, role="frozen") if {each.name, f"{number}.{form}"} & set(frozen) else each

@@ -100,6 +100,7 @@ DECLARED = {
     "rms_norm": "a network's norm layer",
     "experts": "a network's routed experts",
     "counter": "a network's layer that counts its samples in a buffer",
+    "shared_weights": "two of a network's inner layers that have the same weight",
     "losses": "a network's other losses, by the framework's own functions",
     "evaluation_pass": "an evaluation between a backward pass and the update",
 }

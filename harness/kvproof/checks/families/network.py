@@ -1,10 +1,10 @@
 """Training a network, whose layers may be split or spread over stages, against the oracle's run on one device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from kvproof.checks.check import Axis, CheckContext, check, where
+from kvproof.checks.check import CheckContext, check, where
 from kvproof.checks.evidence import GRADIENTS
 from kvproof.checks.network_plan import NetworkPlan, splits_a_network
 from kvproof.checks.training_plan import with_any_schedule
@@ -15,7 +15,7 @@ from kvproof.model.scenario import Play
 _MOST_SOURCE_DEVICES = 8
 
 
-def _offered(**choices: str) -> Axis:
+def _offered(**choices: str) -> Callable[[CheckContext], list[str]]:
     """Return an axis of those choices whose feature is offered, on a target that takes networks."""
     return lambda context: [
         choice.replace("_", "-")
@@ -142,14 +142,26 @@ def _tunings(context: CheckContext) -> Sequence[str]:
     return context.offer.tunings if splits_a_network(context) else ()
 
 
-@check("network.tunings", "B1 B3 B4 B5", _tunings, _offered(plain="sgd", accumulated="accumulation", tied="tied"))
+def _tuned(context: CheckContext) -> Sequence[str]:
+    shared = {"shared": "shared_weights"} if context.layout.devices <= 2 else {}
+    return _offered(plain="sgd", accumulated="accumulation", tied="tied", **shared)(context)
+
+
+@check("network.tunings", "B1 B3 B4 B5", _tunings, _tuned)
 def tunings(context: CheckContext, tuning: str, variant: str) -> Scenario:
     """A pipeline's schedule, and other options for speed or memory, change no result.
 
-    Where layers are split, this takes the place of `equivalence.tunings`. `accumulated` clips too.
+    Where layers are split, this takes the place of `equivalence.tunings`. `accumulated` clips too. In `shared`, two
+    layers in a row use one weight.
     """
     plan = NetworkPlan(context)
-    train = plan.train(2, passes=2, size=1) if variant == "accumulated" else plan.train(3 - (variant == "tied"), size=1)
+    if variant == "shared":
+        plan.forms[2:4] = "gain", "again"
+    train = (
+        plan.train(2, passes=2, size=1)
+        if variant == "accumulated"
+        else plan.train(3 if variant == "plain" else 2, size=1)
+    )
     scenario = plan.network("momentum", train, tied=variant == "tied", tuning=tuning)
     return plan.clipped(scenario) if variant == "accumulated" and context.offers("clip_norm") else scenario
 

@@ -83,7 +83,11 @@ def kvstores(fsdp2: KVStore) -> dict[str, KVStore]:
         "ep2": composed({"expert": 2}, expert_parallel.TUNINGS, ["fsdp2"], _left_to("fsdp2", "separate_parameters")),
         "fsdp2-tp2": composed({"shard": REST, "tensor": 2}, loads=["fsdp2"], trainer=SequenceParallel),
         "fsdp2-ep2": composed({"shard": REST, "expert": 2}, lacks=_left_to("fsdp2", "separate_parameters", "losses")),
-        "ddp-pp2": composed({"data": REST, "pipeline": 2}, ["interleaved", "zero_bubble"], lacks=staged),
+        "ddp-pp2": composed(
+            {"data": REST, "pipeline": 2},
+            ["interleaved", "zero_bubble", "gpipe+find_unused", "looped_bfs+find_unused"],
+            lacks=staged,
+        ),
         "fsdp2-pp2": composed(
             {"shard": REST, "pipeline": 2},
             ["interleaved", "zero_bubble", "zbv+one_group", "dualpipev+keep_after_forward"],

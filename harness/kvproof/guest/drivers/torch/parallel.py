@@ -73,7 +73,8 @@ class Parallel(Checkpointed):
         if layout.data > 1:
             trains = any(each.requires_grad for each in stage.parameters())
             group = self._mesh["data"].get_group()
-            return torch.nn.parallel.DistributedDataParallel(stage, process_group=group) if trains else stage
+            options = {"process_group": group, "find_unused_parameters": "find_unused" in self.tunings}
+            return torch.nn.parallel.DistributedDataParallel(stage, **options) if trains else stage
         release.require_fsdp2(self.device)
         mesh = self._mesh["shard"] if layout.expert == 1 else parts.mesh(self.device.type, Layout(shard=layout.devices))
         options = {"mesh": mesh, **({"reshard_after_forward": False} if "keep_after_forward" in self.tunings else {})}

@@ -78,5 +78,6 @@ def split(
         if not styles and form != "counter":
             _compute_on(module, mesh, Replicate())
     for each in setup.parameters:  # a style gives each module a parameter of its own
-        if each.tied_to and "tied_first" not in tunings and {each.name, each.tied_to} <= model.places.keys():
+        left = "tied_first" in tunings and network is not None and each.name in network.layers[-1].weights
+        if each.tied_to and not left and {each.name, each.tied_to} <= model.places.keys():
             setattr(*model.places[each.name], getattr(*model.places[each.tied_to]))
