@@ -51,6 +51,7 @@ class Ball:
         mid = np.asarray(values, dtype=np.float64)
         return cls(mid, 0.0, bits, _unit(mid) if unit is None else unit).rounded(bits)
 
+    @np.errstate(invalid="ignore")
     def _result(
         self, mid: Floats, carried: Floats | float, magnitude: Floats, unit: float | None, roundings: float = 1
     ) -> "Ball":
@@ -58,7 +59,8 @@ class Ball:
             return Ball(mid, 0.0, self.bits, unit)
         spread = roundings * 2.0**-self.bits
         growth = spread / (1 - spread) if spread < 1 else math.inf
-        return Ball(mid, growth * magnitude + ((1 + growth) * carried + roundings * _UNDERFLOW[self.bits]), self.bits)
+        radius = growth * magnitude + ((1 + growth) * carried + roundings * _UNDERFLOW[self.bits])
+        return Ball(mid, np.fmin(radius, np.inf), self.bits)  # 0 x an endless radius is NaN, which no value is within
 
     def _lift(self, other: "Ball | float") -> "Ball":
         return other if isinstance(other, Ball) else constant(other, self.bits)
@@ -99,6 +101,7 @@ class Ball:
         unit = None if self.unit is None or other.unit is None else min(self.unit, other.unit)
         return self._result(mid, self.radius + other.radius, np.abs(mid), unit)
 
+    @np.errstate(invalid="ignore")
     def __mul__(self, other: "Ball | float") -> "Ball":
         other = self._lift(other)
         mid = self.mid * other.mid

@@ -58,3 +58,8 @@ def test_a_bound_holds_float32_results_and_little_else(seed):
 def test_a_slope_is_open_where_rounding_decides_the_sign():
     slope = Ball(np.array([-1.0, 1e-9, 1.0]), 1e-6, 24).step()
     assert (slope.mid - slope.radius).tolist() == [0, 0, 1] and (slope.mid + slope.radius).tolist() == [0, 1, 1]
+
+
+def test_an_endless_bound_stays_endless_and_so_fails_nothing():
+    product = Ball(np.array([1.0, 2.0]), np.inf, 24) * Ball.of([0.0, 1.0], 24)
+    assert product.radius.tolist() == [np.inf, np.inf]

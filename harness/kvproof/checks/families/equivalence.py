@@ -108,7 +108,8 @@ def tunings(context: CheckContext, tuning: str, variant: str) -> Scenario:
     if variant == "bfloat16":
         return _accumulated_in_bfloat16(context, on_worker(context), tuning)
     plan = TrainingPlan(context)
-    train, parameters = plan.train(passes=2 if variant == "accumulated" else 1), plan.varied_parameters()
+    train = plan.train(2, passes=4) if variant == "accumulated" else plan.train()  # with passes between first and last
+    parameters = plan.varied_parameters()
     if variant == "clipped":
         return plan.scenario(
             "sgd", train, site=on_worker(context), parameters=parameters, tuning=tuning, clip_norm=24.0
