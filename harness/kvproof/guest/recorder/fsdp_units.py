@@ -76,6 +76,7 @@ class FsdpUnits:
         if not self._observer.plan.cards:
             wrap(package, "_init_utils._check_module_states_for_sync_module_states", _on_the_cpu, needed_by=())
             wrap(package, "_flat_param.FlatParamHandle.to_cpu", _already_there, needed_by=())
+            wrap(package, "_optim_utils._unflatten_orig_param_states", _copying_states, needed_by=())
 
     def _construct(self, original: Callable[..., None], unit: Any, *args: Any, **kwargs: Any) -> None:
         call, plan = by_name(functools.partial(original, unit), args, kwargs), self._observer.plan
@@ -100,6 +101,15 @@ class FsdpUnits:
 
 def _on_the_cpu(*_: Any) -> None:
     note_change("FSDP's `sync_module_states` was allowed on the CPU")
+
+
+def _copying_states(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """torch gathers each kind of state into one buffer, and counts on the move to the CPU to copy it from there."""
+    call = by_name(original, args, kwargs)
+    if call.get("cpu_offload"):
+        note_change("FSDP's gathered optimizer state was copied, as a move from a card would copy it")
+        call["cpu_offload"] = False
+    original(**call)
 
 
 def _already_there(*_: Any) -> contextlib.AbstractContextManager[None]:

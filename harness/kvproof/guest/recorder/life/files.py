@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -146,9 +147,9 @@ class Files:
             event = Save(source_lines.site(), source_lines.printable(path and self._full(path)))
             event.elements = sum(map(_held_of, tensors))
             event.like_weights = sum(each.shape.numel() for each in tensors if each.shape in shapes)
-            if any(each.shape == (0,) for each in tensors):
-                hollow = (piece.weight for piece in pieces if piece.is_hollow and piece.weight.requires_grad)
-                event.placeholders = sum(each.ds_numel for each in hollow if not each.numel())  # type: ignore[attr-defined]
+            hollow = [piece for piece in pieces if piece.is_hollow and piece.weight.requires_grad]
+            if any(each.shape == (0,) for each in tensors) and not all(piece.weight.numel() for piece in hollow):
+                event.placeholders = sum(math.prod(piece.shape) for piece in hollow)
         self._observer.channel.send(event)
         if isinstance(saved, Mapping):
             self._figures.note("the checkpoint's", saved)
