@@ -100,9 +100,9 @@ def test_the_verdict_and_the_cause_are_right(name, spelling, request, tmp_path):
         found = [result for result in results.values() if result.cause]
         assert [results[check].verdict for check in case.get("passes", [])] == ["pass"] * len(case.get("passes", []))
         if "cause" in case:
-            assert {(result.verdict, result.cause) for result in found if result.cause not in case.get("also", [])} == {
-                (case.get("verdict", "fail"), case["cause"])
-            }
+            also = set(case.get("also", []))
+            main = [result for result in found if also.isdisjoint([result.cause, f"{result.verdict} {result.cause}"])]
+            assert {(result.verdict, result.cause) for result in main} == {(case.get("verdict", "fail"), case["cause"])}
             lines = [number for number, line in enumerate(text.splitlines(), 1) if case.get("line", "\0") in line]
             assert len(lines) == ("line" in case)
             assert spelling != "written" or all(

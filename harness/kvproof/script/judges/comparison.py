@@ -1,6 +1,7 @@
 """One step's gradients as vectors, with the tolerance that the run itself gives."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -162,8 +163,14 @@ class Comparison:
         stage = (
             [peer for peer in split.peers(rank) if not split.layout.index(peer, "pipeline")] for rank in split.readers
         )
-        parts = [{_content(ranks[peer].steps[self.index]) for peer in peers} for peers in stage]
-        return sum(map(sum, parts)) % 2**62 == _content(self.joined) != 0
+        parts = [[_content(ranks[peer].steps[self.index]) for peer in peers] for peers in stage]
+        # Equal inputs are copies, or stretches that happen to be alike. So any number of peers may hold each part.
+        totals = {sum(sum(set(each)) for each in parts)} | {
+            sum(sum(count // copies * part for part, count in Counter(each).items()) for each in parts)
+            for copies in range(1, len(parts[0]) + 1)
+            if not any(count % copies for each in parts for count in Counter(each).values())
+        }
+        return _content(self.joined) in {total % 2**62 for total in totals} - {0}
 
     @cached_property
     def factors(self) -> dict[str, float]:

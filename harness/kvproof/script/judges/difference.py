@@ -11,10 +11,11 @@ import numpy as np
 from kvproof.guest.protocol.epochs import LoaderBatch
 from kvproof.model.passing import Pass
 from kvproof.script import explanations
-from kvproof.script.judges import means, pieces, scale
+from kvproof.script.judges import means, pieces, replicas, scale
 from kvproof.script.judges.comparison import Comparison, Vector
-from kvproof.script.judges.finding import Finding, skipped, unjudged
+from kvproof.script.judges.finding import Finding, place, skipped, unjudged
 from kvproof.script.judges.pieces import Pieces
+from kvproof.script.judges.state_history import all_kept
 
 RANK_BY_RANK = Pass({"steps judged rank by rank": 1})
 _KINK = 0.05  # a rounding error that tips a ReLU or a maximum can move a gradient this far
@@ -189,6 +190,23 @@ def _unexplained(step: Comparison, *, replayed: bool, usual: bool, noise: float)
     return _in_the_loss(step, replayed=replayed, usual=usual) or explanations.differs(step)
 
 
+def _other_buffers(step: Comparison) -> Finding | None:
+    """Replays get rank 0's buffers. If they repeat its forward pass and not another rank's, that one's matter."""
+    apart = replicas.split(0, [own.buffers for own in step.trial.at(0)])
+    if not apart or step.index or step.trial.mirrored or step.trial.split.computes_apart or step.ranks[0].mixes_ranks:
+        return None
+    held = (kept for kept in all_kept(step.trial, step.trial.together) if kept.first.kind == "buffer")
+    if any(not kept.is_constant and kept.name.endswith(tuple(apart.names)) for kept in held):
+        return None  # a rank may carry state of its own, such as a sampler's chains
+    replays = pieces.rank_replays(step)
+    if not replays or not step.follows_forward(replays[0]) or step.follows_forward(replays[apart.rank]):
+        return None
+    message = f"rank {apart.rank} starts with other buffers than rank 0, and computes another output than one device"
+    pattern = "broadcast the buffers too, or compute them on each rank: a state dict has only the persistent ones"
+    where = place("step 1", apart.names[0])
+    return Finding("fail", "start-apart", message, where, apart.seen, "equal on all ranks", pattern)
+
+
 def judge(step: Comparison, *, usual: bool, noise: float) -> Finding | Pass:
     """`usual` says that the joined replay disagrees at most steps. May raise `NeedsRankReplays`.
 
@@ -230,5 +248,5 @@ def judge(step: Comparison, *, usual: bool, noise: float) -> Finding | Pass:
     ):
         return found
     if not faithful or (substituted and not step.ranks[0].mixes_ranks):
-        return unjudged("gradients", explanations.not_repeated(step))
+        return _other_buffers(step) or unjudged("gradients", explanations.not_repeated(step))
     return _unexplained(step, replayed=bool(replayed), usual=usual, noise=noise)

@@ -108,8 +108,24 @@ def _judge_restart(trial: Trial, cut: Interruption) -> Iterator[Outcome]:
             yield Note("The save was reached with short epochs, so only the first steps of the restart were compared.")
 
 
+def _left_unread(ranks: Sequence[Trace]) -> Iterator[Finding]:
+    """A script may load a checkpoint without a restart, as between two phases or after a spike of the loss."""
+    if all(rank.happened("state-unread") for rank in ranks):
+        event = ranks[0].happened("state-unread")[0]
+        yield Finding(
+            "fail",
+            "optimizer-state-lost",
+            "the optimizer's settings are loaded from a distributed checkpoint, and its state is left there",
+            event.site,
+            "an empty state at the next step",
+            f"what was saved as {event.detail}",
+            "only the keys of the given dict are loaded, and a new optimizer has none: use get_optimizer_state_dict",
+        )
+
+
 @lives.of_a_sound_start
 def judge(trial: Trial) -> Iterator[Outcome]:
+    yield from _left_unread(lives.reaching(trial, restarts.resumable)[1])
     for cut in _interruptions(trial):
         outcomes = [cut] if isinstance(cut, Finding) else list(_judge_restart(trial, cut))
         yield from outcomes

@@ -74,7 +74,9 @@ def _is_context(survey: Survey, axis: Axis) -> bool:
     """Say whether ranks that hold the same weights each compute a part of one batch's samples."""
     if survey.has_same_inputs(axis):
         inside = any(each.inside for each in survey.exchanges(axis)[:1])
-        return inside and not survey.pools_batches(axis) and len(survey.first_contents(axis)) > 1
+        if not inside or survey.pools_batches(axis):
+            return False
+        return len(survey.first_contents(axis)) > 1 or survey.slices_its_samples(axis)
     if not survey.baseline.steps:  # no run shows a whole sample
         passes = any(each.inside and not is_sum(each) for each in survey.exchanges(axis))
         return passes and (survey.has_same_batches(axis) or not batches_of(survey.ranks[0], survey.steps))
@@ -126,7 +128,9 @@ def _split(survey: Survey, stages: Axis, placing: Placing | None) -> Split:
         if "shard" not in axes and all(map(axis.crosses, axes.values())):
             axes["shard"] = axis
     sharing = [axis for name, axis in axes.items() if name in ("pipeline", "context", "tensor")]
-    same_inputs = "pipeline" not in axes and all(map(survey.has_same_inputs, sharing))
+    # The stretches of a sequence that repeats itself are equal, and yet no stand-ins for the whole.
+    whole = all(survey.has_same_inputs(axis) and not survey.slices_its_samples(axis) for axis in sharing)
+    same_inputs = "pipeline" not in axes and whole
     return Split(_layout(survey.devices, axes), placing.places if placing else [], computes_apart, same_inputs)
 
 

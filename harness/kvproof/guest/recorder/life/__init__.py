@@ -12,6 +12,7 @@ from .evaluations import Evaluations
 from .figures import Figures
 from .files import Files
 from .snapshots import Snapshots
+from .templates import Templates
 
 
 def follow(observer: Observer, operators: Operators, loaders: Loaders) -> Evaluations:
@@ -20,6 +21,7 @@ def follow(observer: Observer, operators: Operators, loaders: Loaders) -> Evalua
     collectives.watch(operators.note_collective)
     figures = Figures(observer)
     Files(observer, figures)
+    Templates(observer)
     calls = Calls(observer)
     Snapshots(observer, calls)
     if observer.plan.life.weights not in ("", "keep"):
