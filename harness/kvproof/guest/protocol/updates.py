@@ -27,6 +27,7 @@ class Stepped(Message):
     draws: bool = False  # random numbers
     communicates: str = ""  # the line of its first collective
     compresses: bool = False  # it sent few distinct values, or mostly zeros
+    grouped: dict[str, dict[str, float]] = field(default_factory=dict)  # by weight: its group's own rate and decay
 
 
 @dataclass

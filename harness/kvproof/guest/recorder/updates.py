@@ -11,12 +11,13 @@ from torch.optim import Optimizer
 from kvproof.guest.protocol.events import Sketches
 from kvproof.guest.protocol.updates import Stepped
 
-from . import shards, source_lines
+from . import flat, shards, source_lines
 from .handover import RECIPE, Handover, settings_of
 from .observer import Observer
-from .tensors import dtype_name, foreign_random_state, local, tensors_in, unwatched
+from .tensors import dtype_name, foreign_random_state, local, number, tensors_in, unwatched
 
 _LARGE = 1 << 20  # elements
+_GROUPED_STEPS = 4  # a warm-up may give all groups a rate of 0 at first
 _FEWEST_TO_TELL, _MOST_TO_TELL = 8, 1 << 12  # elements of a message, to see whether it is compressed
 
 
@@ -26,6 +27,14 @@ def is_stock(optimizer: Optimizer) -> bool:
 
 def _sketches(weights: dict[str, Tensor]) -> Sketches:
     return {name: shards.sketch(weight) for name, weight in weights.items()}
+
+
+def _grouped(optimizer: Optimizer, weights: dict[str, Tensor]) -> dict[str, dict[str, float]]:
+    names, found = {id(weight): name for name, weight in weights.items()}, {}
+    for group, members in zip(optimizer.param_groups, flat.groups_of(optimizer)):
+        own = {key: float(group[key]) for key in ("lr", "weight_decay") if number(group.get(key)) is not None}
+        found.update({names[id(each)]: own for each in members if id(each) in names})
+    return found
 
 
 def _is_compressed(message: Tensor) -> bool:
@@ -68,6 +77,7 @@ class Updates:
         if compared:
             event.held, event.left_out, event.settings = list(held), len(large), settings_of([optimizer])
             event.handed = [key for key in event.settings if key in RECIPE]
+            event.grouped = _grouped(optimizer, held) if self._tape.window < _GROUPED_STEPS else {}
             if plan.role == "rank":
                 self._handover.offer(optimizer, held, gradient)
             elif plan.role == "replay":

@@ -161,7 +161,38 @@ def _is_explained(step: _Step) -> bool:
     return bool(narrow) or (step.ends[0].kind != step.one.kind and step.error < _OTHER_FORMULA)
 
 
+def _regrouped(step: _Step) -> Iterator[Finding]:
+    """The replay steps with the ranks' settings, so see by itself whether each weight is in the group that it should.
+
+    A recipe may rescale a setting with the device count. It does not turn one off, or swap those of two groups.
+    """
+    trained = [move.name for move in step.moves if norm(move.expected)]
+    for end in (end for end in step.ends if end.kind == step.one.kind):
+        for key in ("weight_decay", "lr"):
+            pairs = {
+                name: (end.grouped[name][key], step.one.grouped[name][key])
+                for name in trained
+                if key in end.grouped.get(name, {}) and key in step.one.grouped.get(name, {})
+            }
+            same_groups = end.settings.get(key) == step.one.settings.get(key)
+            names = [
+                name
+                for name, (own, due) in pairs.items()
+                if own != due and (same_groups or (key == "weight_decay" and not (own and due)))
+            ]
+            if names:
+                message = f"the ranks put {some(names)} into another parameter group than one device does"
+                where = place(f"step {step.index + 1}", names[0], step.gradient.sites.get("step", ""))
+                seen, due = (f"{key} {value:.4g}" for value in pairs[names[0]])
+                pattern = "choose the groups before the model is wrapped or split, which changes names and dimensions"
+                yield Finding("fail", "update-differs", message, where, seen, due, pattern)
+
+
 def _one_optimizer(steps: list[_Step]) -> Iterator[Outcome]:
+    regrouped = [next(_regrouped(step), None) for step in steps if step.one.grouped and step.moves]
+    if regrouped and regrouped[-1]:
+        yield next(filter(None, regrouped))
+        return
     differing = [step for step in steps if step.misfits and not step.rate_makes_up()]
     if differing and any(end.draws for step in steps for end in step.ends):
         yield from _noise(steps)
