@@ -199,6 +199,8 @@ class DeepSpeedEngines:
         if construct:
             self._observer.channel.send(Occurrence("unknown-sharding", source_lines.site(), detail=construct))
             return
+        if engine.gradient_accumulation_steps() > 1:
+            self._observer.channel.send(Occurrence("divides-loss", source_lines.site()))
         places = collections.defaultdict(list)
         for module in engine.module.modules():
             for name, weight in module._parameters.items():

@@ -281,5 +281,9 @@ def judge(trial: Trial) -> Iterator[Outcome]:
     if trial.split.layout.pipeline > 1 and not faults:
         for step in [step for step in steps if step.agrees][:3]:
             yield from loss_size.judge_schedule(step)
+    elif trial.ranks[0].happened("divides-loss") and not (faults or trial.split.computes_apart):
+        # A count of tokens may make one step's weights look so.
+        found_at = [list(loss_size.judge_engine(step)) for step in steps if step.agrees]
+        yield from found_at[0] if found_at and all(found_at) else ()
     yield from _gaps(trial, steps, outcomes)
     yield from _evidence(steps, outcomes)

@@ -3,6 +3,7 @@
 One device runs the same schedule, and so shares a mistake in this. The weights in the loss show it all the same.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -70,6 +71,15 @@ def judge(step: Comparison, runs: Sequence[Step], multiple: float) -> Iterator[F
         # A half may be the script's own constant, as in half a squared error.
         verdict: Literal["fail", "warn"] = "warn" if size == 0.5 else "fail"
         yield Finding(verdict, "gradient-factor", message, explanations.line_of_loss(step), pattern=pattern)
+
+
+def judge_engine(step: Comparison) -> Iterator[Finding]:
+    """An engine divides the loss by the number of micro-batches. A script that does so too does it on one device."""
+    passes, parts = step.ranks[0].micro, means.summands(step.ranks)
+    if passes > 1 and parts and all(part.has(1 / passes, step.floor) for part in parts):
+        pattern = "the engine's backward divides the loss by the number of micro-batches, so the script need not"
+        for found in judge(step, step.ranks, 1.0):
+            yield dataclasses.replace(found, pattern=pattern)
 
 
 def judge_schedule(step: Comparison) -> Iterator[Finding]:
