@@ -27,6 +27,7 @@ class Forward(Routine):
     gap: float | None = None  # the distance of a replay's last activations from the ranks'
     shape: list[int] = field(default_factory=list)  # of its first input that no gradient reaches, if it trains
     content: int = 0  # the sum of the hashes of that input's elements
+    indices: bool = False  # that input is of whole numbers, as tokens are
 
 
 @dataclass

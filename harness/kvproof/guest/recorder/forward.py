@@ -128,6 +128,7 @@ class Forward(TorchFunctionMode):
             data = next((each for each in given if not (each.requires_grad or each.is_nested) and each.dim()), None)
             if data is not None:
                 event.shape, event.content = list(local(data).shape), content_of(data)
+                event.indices = not (data.is_floating_point() or data.is_complex())
                 first = local(data) if first is None and is_data(local(data)) else first  # of a DTensor
             if first is not None:
                 event.samples = len(first)

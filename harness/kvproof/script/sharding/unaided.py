@@ -7,7 +7,7 @@ or if nothing in the forward pass joins what they compute.
 from kvproof.guest.protocol.shards import Holding, Holdings, Place
 from kvproof.script.judges import replicas
 from kvproof.script.sharding.placing import Placing
-from kvproof.script.sharding.survey import ALONE, Axis, NotUnderstood, Survey, content_of, is_dispatch
+from kvproof.script.sharding.survey import ALONE, Axis, NotUnderstood, Survey, content_of, fed_calls, is_dispatch
 
 
 class _Unaided:
@@ -59,13 +59,32 @@ class _Unaided:
             )
         return False
 
+    def _starts_as(self, first: int, other: Holding, rank: int, own: Holding) -> bool:
+        return content_of(self._survey.held, first, other) == content_of(self._survey.held, rank, own)
+
+    def _is_seeded_alike(self, first: int, rank: int) -> bool:
+        """Say whether two stages' equal first weights may be different layers, rather than a table and its head."""
+        reads_tokens = any(call.indices for call in fed_calls(self._survey.ranks[first].steps[0])[:1])
+        seconds = [next((each for each in self._held[at][1:] if not each.constant), None) for at in (first, rank)]
+        one, other = seconds
+        return not reads_tokens or bool(one and other and self._starts_as(first, one, rank, other))
+
+    def _has_one_gradient(self, first: int, other: Holding, rank: int, own: Holding) -> bool:
+        one, two = (
+            self._survey.ranks[at].steps[0].gradient.get(each.known_as) for at, each in ((first, other), (rank, own))
+        )
+        return bool(one and any(one)) and one == two
+
     def _tied_to(self, rank: int, own: Holding) -> Holding | None:
         """Stages that are seeded alike start with equal layers too, but those come first in both."""
         first = self._stages.group(rank)[0]
-        if first == rank or own.constant or not own.content or own is self._held[rank][0]:
+        if first == rank or own.constant or not own.content:
             return None
-        content, embeddings = content_of(self._survey.held, rank, own), self._held[first][:1]
-        return next((each for each in embeddings if content_of(self._survey.held, first, each) == content), None)
+        for other in (each for each in self._held[first] if self._starts_as(first, each, rank, own)):
+            by_seed = own is self._held[rank][0] and self._is_seeded_alike(first, rank)
+            if (other is self._held[first][0] and not by_seed) or self._has_one_gradient(first, other, rank, own):
+                return other
+        return None
 
     def _name(self, rank: int, own: Holding, placing: Placing) -> str:
         if tied := self._tied_to(rank, own):
