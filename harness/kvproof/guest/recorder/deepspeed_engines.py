@@ -125,7 +125,11 @@ class DeepSpeedEngines:
         self._waiting: dict[int, Tensor | None] = {}  # the gradients of the groups that have yet to be stepped
         self._copied: list[flat.Piece] = []  # those that have a master copy
         self._masters: dict[int, bytes] = {}  # their sketches by a stand-in's id, as DeepSpeed last left them
+        self._untrained: dict[str, flat.Piece] = {}  # what stage 3 shards and no optimizer holds, such as a teacher
+        self._last: dict[str, bytes] = {}  # their sketches, as the last step began
         after_import("deepspeed", self._patch)
+        if observer.plan.role in ("rank", "replay"):
+            observer.before_step.append(self._look_at_untrained)
         if observer.plan.role == "rank":
             observer.before_step.append(self._look_for_changes)
 
@@ -152,6 +156,15 @@ class DeepSpeedEngines:
         name = next(changed, "")
         if name:
             observer.channel.send(Occurrence("master-stale", source_lines.site(), observer.tape.window, name))
+
+    def _look_at_untrained(self) -> None:
+        """Say whether the script has written to those shards since the last step."""
+        now = {name: state_sketch(piece.stand_in()) for name, piece in self._untrained.items() if piece.span}
+        if now and now.keys() == self._last.keys():
+            moved = [name for name in now if now[name] != self._last[name]]
+            what, name = "shards-moved" if moved else "shards-still", (moved or list(now))[0]
+            self._observer.channel.send(Occurrence(what, step=self._observer.tape.window, detail=name))
+        self._last = now
 
     def _patch(self, package: Any) -> None:
         if not hasattr(package, "runtime"):  # a module of the script's own
@@ -211,9 +224,12 @@ class DeepSpeedEngines:
         for piece in (piece for group in groups or () for piece in group):
             flat.add(piece, places[id(piece.weight)])
             self._copied.append(piece)
-        for weight in engine.module.parameters():
+        for name, weight in engine.module.named_parameters():
             if hasattr(weight, "ds_tensor") and not flat.is_replaced(weight):
-                flat.add(_of_a_partition(weight), places[id(weight)])
+                piece = _of_a_partition(weight)
+                flat.add(piece, places[id(weight)])
+                if groups is None:
+                    self._untrained[f"{type(engine.module).__name__}({source_lines.site()}).{name}"] = piece
         self._note_masters()
 
     def _clip_whole(self, original: Callable[..., None], engine: Any) -> None:

@@ -234,9 +234,29 @@ def _merged(findings: list[tuple[Kept, Finding]]) -> Iterator[Finding]:
         yield replace(worst, seen=f"{worst.seen}; also in {some(others, 3)}") if others else worst
 
 
+def _lost_writes(trial: Trial) -> Finding | None:
+    """One device updates a sharded model that no optimizer trains at every step, and some rank never does."""
+    moved, still = (trial.joined_replay.happened(what) for what in ("shards-moved", "shards-still"))
+    idle = (
+        at for at, rank in enumerate(trial.ranks) if rank.happened("shards-still") and not rank.happened("shards-moved")
+    )
+    if still or len(moved) < 2 or (rank := next(idle, None)) is None:
+        return None
+    # Small weights may stay gathered, and then the script can keep them up to date with no shard.
+    if all(Comparison(trial, index, before_clip=False).agrees for index in range(trial.in_step)):
+        return None
+    message = f"one device updates a copy of the weights at each step, and rank {rank}'s shards of it never change"
+    pattern = "what is written to gathered weights is lost as they are sharded again: pass modifier_rank"
+    where = place(f"before step {moved[0].step + 1}", moved[0].detail)
+    return Finding("fail", "stale-copy", message, where, pattern=pattern)
+
+
 def judge(trial: Trial) -> Iterator[Outcome]:
     if unseen := [event for rank in trial.ranks for event in rank.happened("state-unseen")]:
         yield unjudged("state", f"the script's state could not be read ({place(unseen[0].detail, unseen[0].site)})")
+        return
+    if lost := _lost_writes(trial):
+        yield lost
         return
     if trial.split.computes_apart and (trial.mirrored or trial.split.layout.replicas == 1):
         yield skipped("state besides the trained weights is not compared between the parts of a split model")
