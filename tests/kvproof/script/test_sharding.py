@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from kvproof.guest.protocol.epochs import LoaderBatch
 from kvproof.guest.protocol.events import Backward, Collective, Forward, Update
 from kvproof.guest.protocol.shards import Holding, Holdings, Shard, ShardSeen, tagged
 from kvproof.script.judges import replicas
@@ -55,10 +56,10 @@ def weight(name, rows):
     return Holding(name, [len(rows), 3], known_as=name, content=sum(rows), slices=slices)
 
 
-def process(weights, *collectives, data=1, shape=(4, 8)):
+def process(weights, *collectives, data=1, shape=(4, 8), loss=None):
     call = Forward("train.py:9", samples=shape[0], shape=list(shape), content=data)
     sketches = {each.name: np.full(8, float(each.content)).tobytes() for each in weights}
-    return trace_of(*collectives, call, Backward(), Holdings(weights), Update(weights=sketches))
+    return trace_of(*collectives, call, Backward(loss=loss), Holdings(weights), Update(weights=sketches))
 
 
 def exchange(name, group, **fields):
@@ -107,6 +108,28 @@ def test_layers_are_placed_by_their_values_or_else_by_each_usual_guess(starts, l
 def test_ranks_that_cut_each_sample_share_a_batch_and_those_that_cut_the_batch_do_not(shape, layout):
     ranks = [process(LAYERS, exchange("allgather", [0, 1]), data=1 + rank, shape=shape) for rank in (0, 1)]
     assert [str(each.layout) for each in splits(LAYERS, ranks)] == [layout]
+
+
+def test_a_batch_that_comes_second_is_not_a_stretch_of_a_sequence():
+    events = LoaderBatch("train.py:7", size=4), exchange("allreduce", [0, 1])
+    ranks = [process(LAYERS, *events, data=1 + rank, shape=(6, 4)) for rank in (0, 1)]
+    [split] = layouts.splits(Trial(steps=1, baseline=process(LAYERS, shape=(6, 8)), ranks=ranks))
+    assert str(split.layout) == "2 data"
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "losses", "layout"),
+    [
+        ("send", {"inside": ""}, [None, 1.0], "2 pipeline"),
+        ("send", {"inside": ""}, [1.0, 2.0], "2 data"),
+        ("allgather", {"shape": [4, 8, 3]}, [1.0, 2.0], "2 context"),
+        ("allgather", {}, [1.0, 2.0], "2 data"),
+    ],
+)
+def test_replicas_that_refuse_one_device_may_pass_features_round_for_their_losses(name, fields, losses, layout):
+    links = [exchange(name, [0, 1], peer=1 - rank if name == "send" else None, **fields) for rank in (0, 1)]
+    ranks = [process(LAYERS, links[rank], data=1 + rank, loss=losses[rank]) for rank in (0, 1)]
+    assert [str(each.layout) for each in layouts.splits(Trial(steps=1, baseline=Trace(), ranks=ranks))] == [layout]
 
 
 def test_shards_that_do_not_add_up_are_named():

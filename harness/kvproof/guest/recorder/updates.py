@@ -77,7 +77,7 @@ class Updates:
         if compared:
             event.held, event.left_out, event.settings = list(held), len(large), settings_of([optimizer])
             event.handed = [key for key in event.settings if key in RECIPE]
-            event.grouped = _grouped(optimizer, held) if self._tape.window < _GROUPED_STEPS else {}
+            event.grouped = _grouped(optimizer, {**held, **large}) if self._tape.window < _GROUPED_STEPS else {}
             if plan.role == "rank":
                 self._handover.offer(optimizer, held, gradient)
             elif plan.role == "replay":

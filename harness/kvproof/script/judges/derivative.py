@@ -203,7 +203,7 @@ def judge(trial: Trial, count: int) -> Iterator[Outcome]:
     elif multiple := next(
         (each for each in loss_size.multiples(steps[0]) if slopes.fits(np.full(len(slopes.names), each))), 0
     ):
-        yield from loss_size.judge(steps[0], trial.with_a_loss().at(0), multiple)
+        yield from loss_size.judge(steps[0], trial.with_a_loss().at(0), multiple, loss_size.multiples(steps[0])[1:])
         summary = f"{len(slopes.seen)} steps match the slope of the ranks' own loss, within {_TOLERANCE:.0%}"
         yield Pass({"steps against the loss's slope": len(slopes.seen)}, summary=summary)
         yield skipped(

@@ -235,6 +235,10 @@ def _gaps(trial: Trial, steps: list[Comparison], outcomes: list[Finding | Pass])
         yield Note(f"The gradients of {len(missed)} of {len(steps)} steps were not judged: {reason}.")
     if len(steps) < trial.in_step:
         yield _unjudged(trial, f"from step {len(steps) + 1}, the ranks' weights or gradients differ")
+    yield from _trained_by_hand(trial)
+
+
+def _trained_by_hand(trial: Trial) -> Iterator[Outcome]:
     reported = [step for rank in trial.ranks for step in rank.steps]
     held = {name for step in reported for name in step.gradient}  # ranks may share out the updates
     if loose := dict.fromkeys(name for step in reported for name in step.updated_by_hand if name not in held):
@@ -257,6 +261,7 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         count = min(count, parted.index)
     if count and derivative.applies(trial):
         yield from derivative.judge(trial, count)
+        yield from _trained_by_hand(trial)
         return
     if not (count and trial.is_replayed):
         yield _unjudged(trial, _why_no_replay(trial) or "the ranks' gradients differ from the first step")

@@ -52,8 +52,11 @@ def _is_for_each_sample(step: Step, multiple: float) -> bool:
     return any(math.isclose(term.weight * multiple * rows, step.loss_scale, rel_tol=1e-2) for term in terms)
 
 
-def judge(step: Comparison, runs: Sequence[Step], multiple: float) -> Iterator[Finding]:
-    """The gradient is `multiple` times that of the loss which these processes differentiate, on average."""
+def judge(step: Comparison, runs: Sequence[Step], multiple: float, mistakes: Sequence[float]) -> Iterator[Finding]:
+    """The gradient is `multiple` times that of the loss which these processes differentiate, on average.
+
+    `mistakes` are the multiples of a mean that a slip can give. Any other may be a constant in the script's loss.
+    """
     runs = list(map(_with_a_loss, runs))
     parts = means.summands(runs, times=multiple)
     if not parts and multiple != 1:
@@ -65,7 +68,14 @@ def judge(step: Comparison, runs: Sequence[Step], multiple: float) -> Iterator[F
         or _is_for_each_sample(runs[0], multiple)
     ):
         return
-    for size in (size for size in multiples(step)[1:] if parts and all(part.has(size, step.floor) for part in parts)):
+    sizes = [size for size in mistakes if parts and all(part.has(size, step.floor) for part in parts)]
+    if parts and multiple != 1 and not sizes:
+        if any(part.has(multiple, step.floor) for part in parts):  # beside smaller terms, which have constants
+            sizes = [multiple]
+        else:
+            reason = f"the gradient is {multiple:.3g} x that of the loss, whose own constant hides if that is right"
+            yield unjudged("gradients", reason)
+    for size in sizes:
         message = f"the gradient is {size:.3g} x that of a mean over the whole batch"
         pattern = "a sum over micro-batches or ranks is never divided by their number, or is divided twice"
         # A half may be the script's own constant, as in half a squared error.
@@ -78,7 +88,7 @@ def judge_engine(step: Comparison) -> Iterator[Finding]:
     passes, parts = step.ranks[0].micro, means.summands(step.ranks)
     if passes > 1 and parts and all(part.has(1 / passes, step.floor) for part in parts):
         pattern = "the engine's backward divides the loss by the number of micro-batches, so the script need not"
-        for found in judge(step, step.ranks, 1.0):
+        for found in judge(step, step.ranks, 1.0, [1 / passes]):
             yield dataclasses.replace(found, pattern=pattern)
 
 
@@ -101,7 +111,9 @@ def judge_schedule(step: Comparison) -> Iterator[Finding]:
         return
     fitting = (each for each in multiples(step) if not step.misfits(reached, each * vectors.sum(axis=0)))
     if multiple := next(fitting, None):
-        yield from (each for each in judge(step, [step.joined], multiple) if not each.unjudged)
+        counts = {len(passes), *(len(_with_a_loss(own).micro_batches) for own in step.ranks)} - {0, 1}
+        mistakes = [size for count in sorted(counts) for size in (count, 1 / count)]
+        yield from (each for each in judge(step, [step.joined], multiple, mistakes) if not each.unjudged)
     elif weights.min() > step.floor and weights.max() > 1.5 * weights.min() and not step.precision.endswith("16"):
         message, where = (
             "the micro-batches of one step have unequal weights",

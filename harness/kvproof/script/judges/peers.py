@@ -24,6 +24,12 @@ def _replay_agrees(trial: Trial) -> bool:
     return bool(trial.in_step) and Comparison(trial, 0, before_clip=False).has_a_parallel
 
 
+def _replay_is_sound(trial: Trial) -> bool:
+    if trial.mirrored or trial.split.is_guess or not trial.in_step:
+        return False
+    return Comparison(trial, 0, before_clip=False).joined_is_faithful
+
+
 def _read_apart(trial: Trial, one: int, other: int) -> bool:
     """A rank may be sent its peer's batch, in place of the one that it has read."""
     layout, ranks = trial.split.layout, (trial.ranks[one], trial.ranks[other])
@@ -31,7 +37,7 @@ def _read_apart(trial: Trial, one: int, other: int) -> bool:
     differ = all(batches) and any(a != b for a, b in zip(*batches, strict=False))
     if layout.index(one, "pipeline") != layout.index(other, "pipeline"):
         is_last = layout.index(other, "pipeline") == layout.pipeline - 1
-        if trial.mirrored:  # each stage may load only its own half of the samples, and no replay shows that
+        if not _replay_is_sound(trial):  # each stage may load only its own half of the samples
             firsts = [rank.epochs[0] for rank in ranks if rank.epochs]
             differ &= len(firsts) == 2 and firsts[0].fingerprint == firsts[1].fingerprint != 0
         return is_last and differ and not _replay_agrees(trial)

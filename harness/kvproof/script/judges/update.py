@@ -166,7 +166,8 @@ def _regrouped(step: _Step) -> Iterator[Finding]:
 
     A recipe may rescale a setting with the device count. It does not turn one off, or swap those of two groups.
     """
-    trained = [move.name for move in step.moves if norm(move.expected)]
+    still = {move.name for move in step.moves if not norm(move.expected)}
+    trained = [name for name in step.gradient.names if name not in still]  # a large weight has no move
     for end in (end for end in step.ends if end.kind == step.one.kind):
         for key in ("weight_decay", "lr"):
             pairs = {
@@ -189,7 +190,7 @@ def _regrouped(step: _Step) -> Iterator[Finding]:
 
 
 def _one_optimizer(steps: list[_Step]) -> Iterator[Outcome]:
-    regrouped = [next(_regrouped(step), None) for step in steps if step.one.grouped and step.moves]
+    regrouped = [next(_regrouped(step), None) for step in steps if step.one.grouped]
     if regrouped and regrouped[-1]:
         yield next(filter(None, regrouped))
         return

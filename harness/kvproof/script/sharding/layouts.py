@@ -78,7 +78,8 @@ def _is_context(survey: Survey, axis: Axis) -> bool:
             return False
         return len(survey.first_contents(axis)) > 1 or survey.slices_its_samples(axis)
     if not survey.baseline.steps:  # no run shows a whole sample
-        passes = any(each.inside and not is_sum(each) for each in survey.exchanges(axis))
+        # Keys and values have an axis of positions. A contrastive loss gathers one vector for each sample.
+        passes = any(each.inside and not is_sum(each) and len(each.shape) > 2 for each in survey.exchanges(axis))
         return passes and (survey.has_same_batches(axis) or not batches_of(survey.ranks[0], survey.steps))
     if not survey.slices_its_samples(axis):
         return False

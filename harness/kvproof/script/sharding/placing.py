@@ -95,13 +95,21 @@ class _Placer:
     def _like_a_neighbour(
         self, rank: int, own: Holding, whole: Holding, dimension: int
     ) -> tuple[Axis, list[int]] | None:
-        """A bias lies where the rows or the columns of its layer's weight do."""
-        for other in self._held[rank]:
+        """A bias lies where the rows or the columns of its layer's weight do. A constant follows the nearest weight."""
+        held, layer = self._held[rank], own.name.split(".")[:-1]
+
+        def distance(other: Holding) -> tuple[int, int]:
+            path = other.name.split(".")[:-1]
+            shared = sum(path[:depth] == layer[:depth] for depth in range(1, len(layer) + 1))
+            return -shared, abs(held.index(other) - held.index(own))
+
+        beside = [each for each in held if each.name.split(".")[:-1] == layer and len(each.shape) > len(own.shape)]
+        for other in (*beside, *(sorted(held, key=distance) if own.constant else ())):
             other_whole = self._names[rank][other.name]
-            if other.name.rpartition(".")[0] == own.name.rpartition(".")[0] and len(other.shape) > len(own.shape):
-                for at, sizes in enumerate(zip(other.shape, other_whole.shape, strict=True)):
-                    if sizes == (own.shape[dimension], whole.shape[dimension]):
-                        return self._found.get((rank, other_whole.name, at))
+            for at, sizes in enumerate(zip(other.shape, other_whole.shape, strict=False)):
+                found = self._found.get((rank, other_whole.name, at))
+                if found and other is not own and sizes == (own.shape[dimension], whole.shape[dimension]):
+                    return found
         return None
 
     def _indices(self, rank: int, own: Holding, whole: Holding, dimension: int) -> list[int]:
@@ -156,7 +164,7 @@ class _Placer:
         holders: dict[str, list[Shard | None]] = {}
         for rank, held in enumerate(self._held):
             firsts = (own for own in held if not own.alias_of)
-            for own in sorted(firsts, key=lambda each: -len(each.shape)):
+            for own in sorted(firsts, key=lambda each: (each.constant, -len(each.shape))):
                 place = self._place(rank, own)
                 if any(each.name == place.name for each in self.placing.places[rank].values()):
                     raise NotUnderstood(f"rank {rank} holds {place.name} twice, where one device has it once")

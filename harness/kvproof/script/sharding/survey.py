@@ -164,7 +164,15 @@ class Survey:
         ]
         for _ in self.ranks:
             linked = linked.union(*(pair for pair in links if pair & linked))
+        if self._are_copies(sorted(linked)):
+            return ALONE
         return next((axis for axis in self.axes if axis.group(0) == sorted(linked)), ALONE)
+
+    def _are_copies(self, ranks: list[int]) -> bool:
+        """Say whether ranks each take a loss with the same weights, as those that pass features round for one do."""
+        used = [[(each.name, each.content) for each in self.held[rank] if each.used] for rank in ranks]
+        losses = (any(each.loss is not None for each in self.ranks[rank].steps[0].micro_batches) for rank in ranks)
+        return all(each == used[0] for each in used) and all(losses)
 
     def has_same_inputs(self, axis: Axis) -> bool:
         inputs = [inputs_of(self.ranks[rank], self.steps) for rank in axis.group(0)]
@@ -181,6 +189,9 @@ class Survey:
         calls = [fed_calls(trace.steps[0]) for trace in (self.baseline, *(self.ranks[each] for each in axis.group(0)))]
         if not all(calls) or len({len(each[0].shape) for each in calls}) > 1:
             return False
-        sizes = list(zip(*(each[0].shape for each in calls), strict=True))[1:]
+        leading, *sizes = zip(*(each[0].shape for each in calls), strict=True)
+        served = {batch.size for batch in self.ranks[0].steps[0].of(LoaderBatch)}
+        if len(set(leading)) == 1 and leading[1] not in served and not self.has_same_batches(axis):
+            sizes = [each for each in sizes if each[1] not in served]  # time comes first, and this is the batch
         # The targets may be the inputs shifted by one, and the parts may be padded to one size.
         return any(max(parts) < whole and abs(sum(parts) - whole) <= 2 * len(parts) for whole, *parts in sizes)
