@@ -31,6 +31,7 @@ _MATRIX_FAILURES = {
     "default-differs": "A setting that is left unset differs from its value on the single-device path.",
     "samples-dropped": "An epoch leaves out samples, beyond a declared `drop_last`.",
     "samples-repeated": "An epoch repeats samples, beyond declared padding.",
+    "batches-apart": "Ranks that work on one replica's batches read different ones.",
     "not-shuffled": "Shuffling was asked for, and the samples came in order.",
     "shuffled": "No shuffling was asked for, and the samples were shuffled.",
     "same-order": "A shuffled order repeats in the next epoch.",

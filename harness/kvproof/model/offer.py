@@ -49,7 +49,7 @@ class Capabilities(KVStoreFacts):
     @property
     def is_composed(self) -> bool:
         """Whether it does more than deal batches out along one axis. Checks of a job's start leave such a one out."""
-        return self.splits_layers or len(self.axes) > 1
+        return self.splits_layers or sum(length != 1 for length in self.axes.values()) > 1
 
     def why_not_formed(self, devices: int, workers: int) -> str:
         """Say why such a world has no layout; nothing if it has."""

@@ -7,6 +7,7 @@ import pytest
 
 from kvproof.checks.check import CheckContext
 from kvproof.checks.judges import judge
+from kvproof.checks.judges.data import judge_peers
 from kvproof.checks.legality import why_illegal
 from kvproof.checks.registry import CHECKS, cells_of
 from kvproof.guest import Layout, Part, features
@@ -83,8 +84,20 @@ def test_copies_of_a_weight_may_leave_its_gradient_to_one_of_them_as_zero_does()
     assert isinstance(found, Pass)
 
 
+@pytest.mark.parametrize(("samples", "cause"), [([0, 1], None), ([1, 0], "batches-apart")])
+def test_ranks_that_share_a_batch_must_read_the_same_one(samples, cause):
+    history = History()
+    for rank, batch in enumerate([(0, [0, 1]), (0, samples), (1, [2, 3]), (1, [2, 3])]):
+        history.observations[Place(0, 0, rank, observations.served("served"))] = [observations.ServedBatch(0, *batch)]
+    assert getattr(judge_peers(history, 0, 4, "served"), "cause", None) == cause
+
+
 def changed(held, name, **changes):
     held[name] = replace(held[name], **changes)
+
+
+def doubled_and_whole(part):
+    return [replace(part, values=2 * part.values), part]
 
 
 SPOILT = {
@@ -103,6 +116,10 @@ SPOILT = {
     "a part outside": (
         lambda quantity, device, held: device == 3 and changed(held, "5.head", offsets=[5, 0]),
         ("not-covered", "does not fit shape (8, 4)"),
+    ),
+    "unequal parts on one device": (
+        lambda quantity, device, held: device == 3 and held.update({"5.head": doubled_and_whole(held["5.head"])}),
+        ("replicas-differ", "device 3 (stage 1, tensor rank 1) holds parts that differ"),
     ),
     "unequal copies": (
         lambda quantity, device, held: (quantity, device) == ("weights", 1) and held["1.gain"].__imul__(2),

@@ -27,6 +27,20 @@ def served(history: History, operation: int, fit: Fit, ranks: int, replicas: int
     return epochs
 
 
+def judge_peers(history: History, operation: int, ranks: int, leg: str) -> Finding | None:
+    """Ranks that report batches of one replica must report the same."""
+    firsts: dict[int, tuple[int, list[int]]] = {}
+    for rank in range(ranks):
+        batches = evidence(history, Place(operation, 0, rank, observations.served(leg)))
+        for replica in sorted({batch.replica for batch in batches}):
+            own = [sample for batch in batches if batch.replica == replica for sample in batch.samples]
+            first, expected = firsts.setdefault(replica, (rank, own))
+            if own != expected:
+                message = f"ranks {first} and {rank} work on replica {replica}'s batches, and read different ones"
+                return Finding("fail", "batches-apart", message, f"rank {rank}", _listed(own), _listed(expected))
+    return None
+
+
 def windows(epoch: Epoch, accumulation: int) -> list[Window]:
     """Group an epoch's batches as the updates should have taken them."""
     passes = [

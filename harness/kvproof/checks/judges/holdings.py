@@ -30,7 +30,7 @@ class _Share:
     def __init__(self, parts: Sequence[Part], shape: Sequence[int]) -> None:
         self.values: Array = np.full(shape, np.nan)
         self.held: NDArray[np.bool_] = np.zeros(shape, dtype=bool)
-        self.misfit = ""
+        self.misfit, self.is_at_odds = "", False
         for part in (part for part in parts if part.values.size):
             frame = tuple(shape) if len(part.offsets) == len(shape) else (math.prod(shape),)
             block = tuple(slice(at, at + size) for at, size in zip(part.offsets, part.values.shape, strict=False))
@@ -38,6 +38,9 @@ class _Share:
             if tuple(part.shape) != tuple(shape) or not inside:
                 self.misfit = f"a part of shape {part.values.shape} at {tuple(part.offsets)} of {tuple(part.shape)}"
                 continue
+            twice = self.held.reshape(frame)[block]
+            earlier = self.values.reshape(frame)[block][twice]
+            self.is_at_odds |= not np.array_equal(earlier, part.values[twice].astype(np.float64), equal_nan=True)
             self.values.reshape(frame)[block] = part.values
             self.held.reshape(frame)[block] = True
 
@@ -79,6 +82,12 @@ class Holdings:
                 return f"{self._name(device)} holds {share.misfit}, which does not fit shape {share.held.shape}"
         missing = np.flatnonzero(self._counts(name) == 0)
         return f"no device holds {len(missing)} of its elements, from element {missing[0]}" if len(missing) else ""
+
+    def holder_at_odds(self, name: str) -> str:
+        """Name a device whose own parts differ where they overlap, as a tied weight's on two of its stages may."""
+        return next(
+            (self._name(device) for device, share in self._shares.get(name, {}).items() if share.is_at_odds), ""
+        )
 
     def copies(self, name: str) -> int:
         """Return how many devices hold an element of this array, at most."""

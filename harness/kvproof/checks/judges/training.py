@@ -77,8 +77,11 @@ def _gap(moment: Moment, quantity: str) -> Finding | None:
         if quantity == "gradients" and (lacking := moment.holdings("weights").holder_without(name, holdings)):
             where = f"step {update.number}, gradients of {name!r}, {lacking}"
             return Finding("fail", "no-gradient", f"{where}: there is none", where, "none", show(expected.mid))
+        where = f"step {update.number}, {quantity} of {name!r}"
+        if holder := holdings.holder_at_odds(name):
+            message = f"{where}: {holder} holds parts that differ where they overlap"
+            return Finding("fail", "replicas-differ", message, where, "different values", "the same bits")
         if not absent and (gap := holdings.gap(name)):
-            where = f"step {update.number}, {quantity} of {name!r}"
             return Finding("fail", "not-covered", f"{where}: {gap}", where, gap, "each element on some device")
     return None
 
@@ -90,8 +93,9 @@ class _Judge:
         self.compared: Counter[str] = Counter()
 
     def _note_bound(self, moment: Moment, bound: float, size: float, what: str, *, about: str = "") -> None:
-        """A network's bound is wide where a ReLU's input is nearly 0, so an operation's best step counts."""
-        key = (*(moment.key[:2] if moment.scenario.network else moment.key), about or what)
+        """A network's bound is wide where a ReLU's input is nearly 0, so the best of its later steps counts."""
+        step = min(moment.step, 1) if moment.scenario.network else moment.step
+        key = (moment.play, moment.operation, step, about or what)
         noted = (bound, size / moment.layout.devices, what)
         kept = self._bounds.setdefault(key, noted)
         if bound * kept[1] < kept[0] * noted[1]:
@@ -255,6 +259,7 @@ class _Judge:
                 yield from self._refused(moment.history, moment.operation, set(range(moment.ranks)) - dead, why)
             case ops.Fit():
                 epochs = self._served(moment, operation, "served")
+                yield data.judge_peers(moment.history, moment.operation, moment.ranks, "served")
                 if operation.judged == "updates":
                     expected = data.expected_updates(operation, moment.layout.replicas, self._offer)
                     yield from self._update_count(moment, expected)
@@ -268,6 +273,7 @@ class _Judge:
                 yield data.judge_coverage(whole_run, fit, self._offer)
                 yield data.judge_position(whole_run, self._served(moment, fit, "resumed"), operation)
                 for leg in ("served", "resumed"):
+                    yield data.judge_peers(moment.history, moment.operation, moment.ranks, leg)
                     yield from self._moved(movement.in_fit(moment, leg))
             case ops.Evaluate():
                 assert moment.metric is not None

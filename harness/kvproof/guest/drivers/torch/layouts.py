@@ -21,9 +21,9 @@ _IN_STAGES = {
     "skip_nonfinite": "a GradScaler sees only its own rank's stages",
 }
 _IN_FSDP1 = {
-    **_left_to("fsdp2", "multi_precision"),
+    "multi_precision": "the driver does not use FSDP1's MixedPrecision",
     "unused": "FSDP1 makes up the gradients of unused parameters unit by unit",
-    "common_start": "FSDP1's sync_module_states needs a GPU",
+    "common_start": "the driver does not use FSDP1's sync_module_states, which needs a GPU",
 }
 _BY_SCHEDULE = ("counter", "evaluation_pass", "losses")
 
