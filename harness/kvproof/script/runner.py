@@ -16,6 +16,7 @@ from kvproof.guest.protocol.shards import Split
 from kvproof.script import launch, old_checkpoints
 from kvproof.script.interpreter import Interpreter
 from kvproof.script.job import Job
+from kvproof.script.judges import moves
 from kvproof.script.judges.finding import some
 from kvproof.script.judges.lives import LifeRun
 from kvproof.script.lockstep import Lockstep
@@ -189,7 +190,7 @@ class ScriptRunner:
     def _replays(self, split: Split, baseline: Trace, *, of_each_rank: bool) -> list[Plan]:
         """A script that refuses one device gets a whole job for each replay, whose ranks are all fed alike."""
         plan = replace(self._plan(_JOINED, "replay"), world=1 if baseline.steps else split.layout.devices, listing_s=0)
-        plan = replace(plan, split=split)
+        plan = replace(plan, split=split, changes_weights=moves.changes_weights(baseline))
         micro_batches = baseline.steps[0].micro if baseline.steps else 0
         joined = replace(plan, replayed=split.readers, baseline_micro_batches=micro_batches)
         replays = [replace(joined, detail=split.layout.pipeline > 1), replace(joined, name=_PERTURBED, perturb=True)]

@@ -81,6 +81,7 @@ class Clip(Routine):
     gradient: Sketches  # before it
     by_norm: bool = False
     is_certain: bool = True  # else the script only scales its gradient by a number that is no count, as clipping does
+    squares: Sketches = field(default_factory=dict)  # each gradient's squared norm, in a probe of the slope
 
 
 @dataclass

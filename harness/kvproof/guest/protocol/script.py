@@ -93,6 +93,7 @@ class Plan(Message):
     replayed: list[int] = field(default_factory=list)  # the ranks whose samples a replay is fed
     split: Split = field(default_factory=Split)  # of the ranks, for them and for their replays
     baseline_micro_batches: int = 0  # in the first step of the script on one device
+    changes_weights: bool = False  # the script does, between its steps on one device
     perturb: bool = False  # move each weight by one rounding error
     detail: bool = False  # report what each backward pass adds: the rank replays do, and the ranks beside them
     batches_by_rank: list[int] = field(default_factory=list)  # after which each training epoch ends, in a short run

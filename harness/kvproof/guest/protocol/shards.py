@@ -97,6 +97,7 @@ class Holding(Message):
     optimized: bool = True
     has_gradient: bool = True
     in_model: bool = True
+    after_sum: bool = False  # between the last matrix and its own first use, the ranks summed activations
 
 
 @dataclass

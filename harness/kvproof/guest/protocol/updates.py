@@ -28,6 +28,7 @@ class Stepped(Message):
     communicates: str = ""  # the line of its first collective
     compresses: bool = False  # it sent few distinct values, or mostly zeros
     grouped: dict[str, dict[str, float]] = field(default_factory=dict)  # by weight: its group's own rate and decay
+    inherited: Sketches = field(default_factory=dict)  # a split model's weights as the step began, before a hand-over
 
 
 @dataclass

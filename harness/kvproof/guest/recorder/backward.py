@@ -37,7 +37,9 @@ def log_clipping(
             chosen = set(map(id, flat.in_place_of(parameters)))
             clipped = {name: each for name, each in observer.models.trained().items() if id(each) in chosen}
             sketches = shards.gradient_sketches(clipped, scale=scale)
-            observer.channel.send(Clip(source_lines.site(), number(limit) is not None, sketches, by_norm=by_norm))
+            clip = Clip(source_lines.site(), number(limit) is not None, sketches, by_norm=by_norm)
+            clip.squares = shards.gradient_squares(clipped) if observer.plan.nudges else {}
+            observer.channel.send(clip)
             hidden = all(flat.is_replaced(each) and each.grad is None for each in parameters) and not clipped
             if parameters and hidden and by_norm and number(limit):
                 event = Occurrence("clips-nothing", source_lines.site(), observer.tape.window, str(number(limit)))

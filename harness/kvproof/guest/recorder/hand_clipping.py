@@ -40,6 +40,6 @@ class HandClipping:
                 self._logged = tape.window
                 # A probe of the slope needs the gradient from before, whatever the number is.
                 is_certain = bool(observer.plan.nudges)
-                observer.channel.send(
-                    Clip(source_lines.site(), True, shards.gradient_sketches(weights), True, is_certain)
-                )
+                event = Clip(source_lines.site(), True, shards.gradient_sketches(weights), True, is_certain)
+                event.squares = shards.gradient_squares(weights) if observer.plan.nudges else {}
+                observer.channel.send(event)

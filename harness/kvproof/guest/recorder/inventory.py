@@ -84,6 +84,7 @@ class Inventory:
             holding.kind = "buffer" if not is_weight else "trained" if tensor.requires_grad else "frozen"
             holding.optimized, holding.has_gradient = id(tensor) in optimized, is_weight and tensor.grad is not None
             holding.used = holding.has_gradient or self._models.is_used(tensor)
+            holding.after_sum = self._models.comes_after_a_sum(tensor)
             # What is left of the model from which a stage was cut may share some of the stage's weights.
             if id(top) in called or (id(tensor) not in in_called and (holding.optimized or holding.used)):
                 holding.alias_of = firsts.get(id(tensor), "")

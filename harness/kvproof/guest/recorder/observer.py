@@ -38,6 +38,7 @@ class Window:
     gradients: set[int] = field(default_factory=set)  # the addresses of gradients, and of what was made from them
     events: int = 0
     drops_out: bool = False
+    drawn: set[int] = field(default_factory=set)  # the sizes of the random tensors that were made outside a model
     computed_over: set[tuple[int, ...]] = field(default_factory=set)  # the groups that split a layer's DTensor
 
 
@@ -136,6 +137,13 @@ class Observer:
         with tape.paused(), unwatched():
             for note in self.on_inputs:
                 note(call)
+
+    @property
+    def follows_changes(self) -> bool:
+        """Whether what the script does to a split model's weights between two steps is to be compared."""
+        if isinstance(self.tape, Reader):
+            return self.plan.changes_weights and self.tape.joins_shards
+        return isinstance(self.tape, Writer) and (self.plan.split.computes_apart or self.tape.is_split)
 
     def take_weights(self, *, trained_only: bool = False) -> None:
         """Just after a step, the script has yet to bring the rest of its state up to date."""

@@ -81,6 +81,8 @@ class Operators(TorchDispatchMode):
                     observer.on_gradient_write()
                 for follow in observer.after_operator:
                     follow(operator, args, kwargs or {}, result)
+        if kind == "random" and isinstance(result, Tensor) and not (observer.model_depth or observer.inside_step):
+            observer.window.drawn.add(result.numel())
         if kind == "random" and observer.active and (self._tape.recording or self._tape.replaying):
             name = str(operator).split(".")[1]
             if observer.inside_step:  # the tape is at the next step already, and the generators were aligned instead
@@ -135,6 +137,7 @@ class Operators(TorchDispatchMode):
         observer.channel.note_collective(note)
         inside = "backward" if observer.in_backward else "forward" if observer.model_depth else ""
         event = Collective(name, site, _group_of(args), inside)
+        observer.models.has_summed |= inside == "forward" and "reduce" in name
         for tensor in tensors_in(args, depth=3)[:1]:
             event.shape, event.dtype = list(tensor.shape), dtype_name(tensor)
             event.of_gradients = observer.is_gradient(tensor)

@@ -151,11 +151,28 @@ def sketch(tensor: Tensor, weight: Tensor | None = None, *, scale: float = 1.0, 
     part, width = (finite(whole(part)), STATE_WIDTH) if of_state else (part, GRADIENT_WIDTH)
     if shard is None:
         return raw(folded(part, width=width) * scale)
+    return _tagged(_folded(part, shard, width) * scale, shard)
+
+
+def _tagged(sums: Tensor, shard: Shard) -> bytes:
     if shard not in _numbers:
         _numbers[shard] = len(_numbers)
         for listener in _listeners:
             listener(ShardSeen(_numbers[shard], shard))
-    return tagged(raw(_folded(part, shard, width) * scale), _numbers[shard])
+    return tagged(raw(sums), _numbers[shard])
+
+
+def gradient_squares(weights: dict[str, Tensor]) -> dict[str, bytes]:
+    """Return each gradient's squared norm, as a sketch of one number. Those of a `Partial` one would not add up."""
+    found = {}
+    with unwatched():
+        for name, weight in weights.items():
+            if weight.grad is not None and weight.grad.layout == torch.strided:
+                part, shard = part_of(weight.grad, weight)
+                square = torch.linalg.vector_norm(part).double().square().reshape(1).cpu()
+                if shard is None or shard.summands == 1:
+                    found[name] = _tagged(square, shard) if shard else raw(square)
+    return found
 
 
 def direction(weight: Tensor, signs: Tensor) -> Tensor:

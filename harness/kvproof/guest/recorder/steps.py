@@ -117,8 +117,9 @@ class Steps:
                 self._loaders.list_epochs()
                 self._observer.channel.end(Ending("stopped"))
             self._tape.recording = False
-        with self._tape.paused(), unwatched():
-            self._observer.take_weights(trained_only=True)
+        if not self._observer.follows_changes:
+            with self._tape.paused(), unwatched():
+                self._observer.take_weights(trained_only=True)
         self._tape.align_randomness("after step")
 
     def _report(self, optimizer: Optimizer) -> None:

@@ -222,7 +222,7 @@ class Reader(Tape):
     def _load(self) -> list[_Window]:
         if self._loaded != self.window:
             self._by_rank = {rank: self._read(rank) for rank in self.ranks}
-            if self.split.computes_apart or self._by_rank[self.ranks[0]].is_split:
+            if self.joins_shards:
                 others = (rank for rank in range(self.split.layout.devices) if rank not in self.ranks)
                 self._by_rank.update({rank: self._read(rank) for rank in others})
             self._windows = [_merged([self._by_rank[peer] for peer in self.split.peers(rank)]) for rank in self.ranks]
@@ -232,6 +232,10 @@ class Reader(Tape):
             self.dealing = Dealing(self._share)
             self._queue_batches()
         return self._windows
+
+    @property
+    def joins_shards(self) -> bool:
+        return self.split.computes_apart or any(window.is_split for window in self._by_rank.values())
 
     def _read(self, rank: int) -> _Window:
         path = self._folder / f"{self.window}.rank{rank}"

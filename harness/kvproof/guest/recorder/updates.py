@@ -58,6 +58,18 @@ class Updates:
         self._drawing: set[int] = set()  # the optimizers that have drawn random numbers in a step
         self._optimizer = 0
         self._copies: dict[str, Tensor] = {}
+        self._inherited: Sketches = {}
+        observer.before_step.append(self._note_inherited)
+
+    def _note_inherited(self) -> None:
+        """Leave out a weight to which noise may have been added, since its shards draw other numbers than the whole."""
+        observer = self._observer
+        if 0 < self._tape.window < observer.plan.steps and observer.follows_changes:
+            weights = observer.models.trained().items()
+            small = {name: each for name, each in weights if shards.elements(each) < _LARGE}
+            self._inherited = _sketches(
+                {n: each for n, each in small.items() if each.numel() not in observer.window.drawn}
+            )
 
     def begin(self, optimizer: Optimizer, gradient: Sketches) -> None:
         """Call this once the gradient has been measured, while the tape is paused and still at this step."""
@@ -74,6 +86,7 @@ class Updates:
         compared = plan.role in ("baseline", "rank", "replay") and self._tape.window < plan.steps
         self._weights, self._optimizer = {**others, **held} if compared else {}, id(optimizer)
         self._event = event = Stepped(self._tape.window, type(optimizer).__name__, stock)
+        event.inherited, self._inherited = self._inherited, {}
         if compared:
             event.held, event.left_out, event.settings = list(held), len(large), settings_of([optimizer])
             event.handed = [key for key in event.settings if key in RECIPE]

@@ -74,7 +74,8 @@ class Models:
         self._names: dict[int, str] = {}
         self._tops: list[tuple[str, Module]] = []
         self.used: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()  # modules that were called
-        self._computed_with: set[int] = set()  # in the first step
+        self._computed_with: dict[int, bool] = {}  # in the first step, by id: whether that came after a sum
+        self.has_summed = False  # activations over the ranks, since a matrix was last used
         wrap(torch.nn.Module, "__init__", self._note_module)
         wrap(torch.nn.Module, "__setstate__", self._note_module)
         wrap(torch.optim.Optimizer, "__init__", self._note_optimizer)
@@ -90,7 +91,13 @@ class Models:
         self.optimizers.append(optimizer)
 
     def note_use(self, tensors: list[Tensor]) -> None:
-        self._computed_with.update(id(tensor) for tensor in tensors if isinstance(tensor, torch.nn.Parameter))
+        weights = [tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]
+        self.has_summed &= all(weight.dim() < 2 for weight in weights)
+        for weight in weights:
+            self._computed_with.setdefault(id(weight), self.has_summed)
+
+    def comes_after_a_sum(self, weight: Tensor) -> bool:
+        return self._computed_with.get(id(weight), False)
 
     def is_used(self, weight: Tensor) -> bool:
         """FSDP computes with a gathered copy of a sharded weight, so those are all taken to be used."""

@@ -5,7 +5,6 @@ gradient times that move. A move is made of a sketch's signs, so the sketches gi
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,10 +13,11 @@ import numpy as np
 from kvproof.guest.protocol.shards import nudge_signs
 from kvproof.model.passing import Pass
 from kvproof.script import explanations
-from kvproof.script.judges import loss_size, means
-from kvproof.script.judges.comparison import FLOORS, Comparison, Vector, is_finite, lowest_precision, norm
+from kvproof.script.judges import joint_clipping, loss_size, means
+from kvproof.script.judges.comparison import FLOORS, Comparison, Vector, lowest_precision, norm
 from kvproof.script.judges.finding import Finding, NeedsMore, Outcome, place, skipped, some, unjudged
 from kvproof.script.recording import Trace
+from kvproof.script.sharding.kinds import weight_kinds
 from kvproof.script.trial import Trial
 
 STEPS = 16
@@ -91,33 +91,10 @@ def _slopes(trial: Trial, sizes: dict[str, float]) -> _Slopes:
     return _Slopes(list(sizes), table[:, 0], table[:, 2:], table[:, 1])
 
 
-def _kinds(trial: Trial, names: list[str]) -> list[list[str]]:
-    """List sets of weights that a script may treat alike: by the ranks that hold them, by shape, by layer, singly."""
-    kinds: dict[object, set[str]] = defaultdict(set)
-    holders: dict[str, set[int]] = defaultdict(set)
-    named = [
-        (rank, trial.split.places[rank][own.known_as].name if trial.split.places else own.known_as, own)
-        for rank, holdings in enumerate(trial.holdings)
-        for own in holdings.tensors
-        if not trial.split.places or own.known_as in trial.split.places[rank]
-    ]
-    for rank, name, _ in named:
-        holders[name].add(rank)
-    for rank, name, own in named:
-        spread = len(holders[name]), len(own.sharded_over), len(own.mesh)
-        words = [word for word in own.name.split(".") if not word.isdigit()]
-        stage = trial.split.layout.index(rank, "pipeline")
-        for kind in (spread, (spread, len(own.shape)), (spread, own.constant), stage, own.name, *words, tuple(words)):
-            kinds[kind].add(name)
-        kinds[own.name.rpartition(".")[0], "layer"].add(name)
-    found = {tuple(name for name in names if name in kind) for kind in kinds.values()}
-    return [list(kind) for kind in sorted(found) if 0 < len(kind) < len(names)]
-
-
 def _in_part(step: Comparison, slopes: _Slopes) -> Finding | None:
     """Look for some weights whose gradient is another multiple of the slope than the others' is."""
     factors, found = loss_size.multiples(step), []
-    for kind in _kinds(step.trial, slopes.names):
+    for kind in weight_kinds(step.trial, slopes.names):
         chosen = np.isin(slopes.names, kind)
         for rest, factor in ((rest, factor) for rest in factors for factor in factors[1:]):
             if slopes.fits(multiples := np.where(chosen, factor * rest, rest)):
@@ -153,29 +130,6 @@ def _losses_apart(step: Comparison) -> Finding | None:
     return None
 
 
-def _clipping(step: Comparison) -> Finding | None:
-    """Clipping by the whole model's norm scales every weight's gradient by one factor."""
-    final = Comparison(step.trial, step.index, before_clip=False)
-    clipped = [name for name in step.names if any(name in own.before_clip for own in step.ranks)]
-    by_norm = any(clip.by_norm for own in step.ranks for clip in own.clips[:1]) and all(
-        len(own.clips) < 2 for own in step.ranks
-    )
-    if not (by_norm and clipped and all(is_finite(own.before_clip | own.gradient) for own in step.ranks)):
-        return None
-    before, after = step.actual[step.only(clipped)], final.actual[step.only(clipped)]
-    error = norm(after - before * float(after @ before) / (norm(before) ** 2 or 1.0)) / (norm(after) or 1.0)
-    if error <= 4 * step.floor:
-        return None
-    message, where = (
-        "clipping scales the model's parts by different factors",
-        place(f"step {step.index + 1}", step.sites.get("clip", "")),
-    )
-    pattern = explanations.WHOLE_NORM
-    return Finding(
-        "fail", "clipping-differs", message, where, f"{error:.2g} (relative) from any one factor", "one factor", pattern
-    )
-
-
 def judge(trial: Trial, count: int) -> Iterator[Outcome]:
     """Raises `NeedsNudges`. `count` is the number of steps at which the ranks agree."""
     for index in range(count):
@@ -191,7 +145,7 @@ def judge(trial: Trial, count: int) -> Iterator[Outcome]:
         for each, end in ((trial, count), (probe, probe.together))
         for index in range(end)
     ]
-    if found := next(filter(None, map(_clipping, steps)), None):
+    if found := joint_clipping.judge(steps):
         yield found
     refusal = "the script refuses one device, and"
     if len(slopes.seen) < _FEWEST_STEPS:

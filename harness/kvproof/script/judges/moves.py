@@ -25,6 +25,7 @@ class Move:
     expected: Vector
     tolerance: float  # of the distance between the two
     afterwards: bool  # the step itself was right, or was another rank's, and the weight was then set otherwise
+    by_both: bool = False  # one device set it too
 
     @cached_property
     def error(self) -> float:
@@ -60,12 +61,17 @@ def _following(trace: Trace, ends: dict[int, Stepped]) -> dict[int, Stepped]:
     return found
 
 
-def _left_alone(baseline: Trace) -> set[str]:
-    """Name the weights that one device never changes between two steps, as a clamp or a second optimizer would."""
+def _left_alone(baseline: Trace) -> dict[str, bool]:
+    """Say of each weight if one device never changes it between two steps, as a clamp or a second optimizer would."""
     ends = _ends(baseline)
     pairs = [(ends[index], later) for index, later in _following(baseline, ends).items()]
     changed = {name for end, later in pairs for name in end.after if later.before.get(name) != end.after[name]}
-    return {name for end, _ in pairs for name in end.after} - changed
+    return {name: name not in changed for end, _ in pairs for name in end.after}
+
+
+def changes_weights(baseline: Trace) -> bool:
+    """Say whether a replay has such a change to show. It does not step large weights, so their change says nothing."""
+    return not all(_left_alone(baseline).values()) and not any(end.left_out for end in baseline.of(Stepped))
 
 
 class Moves:
@@ -103,7 +109,21 @@ class Moves:
                 continue
             tolerance = floor * norm(expected) + 2 * unit * norm(start) + SPREADS * self._spreads.get(name, 0.0)
             if move := self._move(index, name, expected, tolerance):
-                yield move
+                # A norm of the whole weight, which such a change may use, is rounded as a sum is.
+                changed = None if move.differs else self._changed(index, name, tolerance + floor * norm(start))
+                yield changed if changed and changed.differs else move
+
+    def _changed(self, index: int, name: str, tolerance: float) -> Move | None:
+        """Return a weight's move up to the next step, where one device too changes it in between."""
+        if self._left_alone.get(name, True) or self.ranks[0][index].settings != self.joined[index].settings:
+            return None
+        changes = []
+        for ends in (self.ranks[0], self.joined):
+            later = next((ends[at].inherited for at in sorted(ends) if at > index and ends[at].inherited), {})
+            if len(later.get(name, b"")) != len(ends[index].before[name]):
+                return None
+            changes.append(np.frombuffer(later[name]) - np.frombuffer(ends[index].before[name]))
+        return Move(name, changes[0], changes[1], tolerance, True, by_both=True)
 
     def _move(self, index: int, name: str, expected: Vector, tolerance: float) -> Move | None:
         """The ranks may finish an update after the step, as when each weight's owner broadcasts it."""
@@ -113,7 +133,7 @@ class Moves:
         inside = min(moves, key=lambda move: move.error, default=None)
         agreed = len(holders) == len(ends) and len({end.after[name] for end in ends}) == 1
         later = self._next[0].get(index)
-        if name in self._left_alone and later and len(later.before.get(name, b"")) == expected.nbytes:
+        if self._left_alone.get(name) and later and len(later.before.get(name, b"")) == expected.nbytes:
             change = np.frombuffer(later.before[name]) - np.frombuffer(ends[0].before[name])
             kept = Move(name, change, expected, tolerance, inside is None or not inside.differs)
             if inside is None or not kept.differs or norm(change - inside.actual) > _UNDONE * norm(expected):

@@ -105,6 +105,10 @@ def _difference(step: _Step, first: _Step) -> Finding:
         message = f"the ranks never apply the update of {some(move.name for move in misfits)}"
         pattern = "each weight needs one owner that updates it, and must be broadcast from that same rank"
         return replace(found, cause="update-lost", message=message, pattern=pattern)
+    if all(move.by_both for move in misfits):
+        message = "what the script does to the weights between two steps is not what it does on one device"
+        pattern = "a norm, a mean or a selection is taken over one rank's shard, and not over the whole weight"
+        return replace(found, message=message, pattern=pattern)
     if factor and (size := step.gradient.named_factor(factor)):
         pattern = "the step sums what it should average, or scales by the world size. Set a scaled rate in its groups"
         found = replace(found, cause="update-factor", message=f"the update is {size}", pattern=pattern)

@@ -23,8 +23,8 @@ from kvproof.script.recording import Trace
 UNCOVERED = "uncovered"
 _FIELDS: dict[type[Message], tuple[str, ...]] = {
     Update: ("gradient", "weights", "unused_weights", "state", "buffers"),
-    Clip: ("gradient",),
-    Stepped: ("before", "after"),
+    Clip: ("gradient", "squares"),
+    Stepped: ("before", "after", "inherited"),
     Held: ("weights", "optimizer"),
 }
 

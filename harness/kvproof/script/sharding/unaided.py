@@ -51,9 +51,12 @@ class _Unaided:
         if self._start_apart(own.name, group) or not (own.constant and self._part(own, group)):
             return self._start_apart(own.name, group)
         layer = [each for each in self._held[rank] if each.name.rpartition(".")[0] == own.name.rpartition(".")[0]]
+        fits_an_exchange = any(event.shape[-1:] == own.shape for event in self._survey.exchanges(axis))
+        if fits_an_exchange and own.after_sum:
+            return False  # it is added to what the ranks have summed
         if any(self._start_apart(each.name, group) and set(own.shape) <= set(each.shape) for each in layer):
             return True  # the bias of a layer that is split
-        if not any(event.shape[-1:] == own.shape for event in self._survey.exchanges(axis)):
+        if not fits_an_exchange:
             raise NotUnderstood(
                 f"{own.name} starts alike on the ranks and then differs, so it may or may not be a shard"
             )
