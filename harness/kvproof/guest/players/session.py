@@ -31,7 +31,8 @@ def summarise(error: BaseException) -> str:
     wraps = cause is not None and cause.__traceback__ is not None and str(cause).strip() not in str(error)
     text = str(error).strip().partition("\n")[0] if wraps else str(error).strip()
     place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
-    summary = f"{type(error).__name__}{': ' if text else ''}{text[:600]} (at {place})"
+    text = text if len(text) <= 600 else f"{text[:400]} ... {text[-195:]}"  # it may end with another process's error
+    summary = f"{type(error).__name__}{': ' if text else ''}{text} (at {place})"
     return f"{summary}, from {summarise(cause)}" if cause and wraps else summary
 
 
