@@ -101,7 +101,7 @@ def _crash(trial: Trial, number: int) -> Finding:
     if ours := crash_of_our_making(number, rank):
         return ours
     alike = baseline.ending.error == error or baseline.ending.site == rank.ending.site != ""
-    if not baseline.steps or (baseline.ending.how == "crashed" and alike):
+    if not (baseline.steps or rank.happened("epoch-cut")) or (baseline.ending.how == "crashed" and alike):
         on_one = "as it does on one device" if baseline.ending.how == "crashed" else "and takes no step on one device"
         hint = "if it is written for GPUs, add --cpu" if re.search("cuda|gpu", error, re.I) else ""
         return found("error", "script-crashed", f"the script crashed, {on_one}: {error}", pattern=hint)
@@ -220,6 +220,10 @@ def judge(trial: Trial) -> Iterator[Outcome]:
         yield from _notes(trial)
     if reason := _why_steps_are_missing(trial):
         yield unjudged("steps", reason, output=trial.ranks[0].output)
+    yield completed(trial)
+
+
+def completed(trial: Trial) -> Pass:
     layout = trial.split.layout
     laid_out = f", as {layout}" if layout.data < layout.devices else ""
-    yield Pass({"steps": trial.in_step}, summary=f"all ranks took {trial.in_step} steps{laid_out}")
+    return Pass({"steps": trial.in_step}, summary=f"all ranks took {trial.in_step} steps{laid_out}")

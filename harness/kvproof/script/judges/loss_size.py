@@ -107,6 +107,8 @@ def judge_schedule(step: Comparison) -> Iterator[Finding]:
     reached = step.vector(step.joined.before_scaling) if step.joined.before_scaling else step.expected
     reached = np.where(step.only([name for name in step.names if name in own[0].gradient]), reached, 0)
     weights = np.linalg.lstsq(vectors.T, reached, rcond=None)[0]
+    if not vectors.any():  # this step is that of another stage's optimizer
+        return
     if len(reached) < len(own) + LEAST_FREEDOM or step.misfits(reached, weights @ vectors):
         return
     fitting = (each for each in multiples(step) if not step.misfits(reached, each * vectors.sum(axis=0)))

@@ -17,6 +17,7 @@ from kvproof.script.judges.moves import Move, Moves
 from kvproof.script.recording import Trace
 from kvproof.script.trial import Trial
 
+_FEWEST_CHANGES = 3  # between steps, that differ from one device's own. A tie may be tipped once or twice
 _LARGE = 0.05  # of a step. Rounding can tip a sign or a threshold in a few elements, now and then
 _OTHER_FORMULA = 0.01  # two implementations of one optimizer may place eps differently
 _SAME_NOISE = 0.1  # relative, in size
@@ -205,6 +206,8 @@ def _one_optimizer(steps: list[_Step]) -> Iterator[Outcome]:
     # What changes weights between two steps only now and then, such as a load of the best ones, is no update.
     afterwards = [step for step in differing if all(move.afterwards for move in step.misfits)]
     rare = {step.index for step in afterwards if 2 * len(afterwards) < len(steps) - 1}
+    by_both = {step.index for step in afterwards if all(move.by_both for move in step.misfits)}
+    rare -= by_both if len(by_both) >= _FEWEST_CHANGES else set()
     faults = [step for step in differing if step.index not in rare and not _is_explained(step)]
     large = [step for step in faults if step.error > _LARGE]
     if large or 3 * len(faults) > len(steps):
