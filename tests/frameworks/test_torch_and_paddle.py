@@ -121,6 +121,11 @@ IN_TORCH = {
     "parallel_softmax_of_one_shard": ("tp2", 2, "network.losses[cross-entropy]", "wrong-gradient"),
     "exchange_doubles_its_gradient": ("ep2", 2, "network.experts[one]", "wrong-gradient"),
     "uneven_shard_loses_its_last_row": ("tp2", 2, "network.uneven[vocabulary]", "wrong-gradient"),
+    "split_embedding_trains_its_padding": ("tp2", 2, "network.special[padding]", "wrong-gradient"),
+    "sequence_style_keeps_no_bias": ("sp", 2, "network.step[layer-norm]", "wrong-gradient"),
+    "backward_gathers_the_first_weights": (
+        *("fsdp2", 2, "network.tunings[sync_every_pass+zero_in_place,plain]", "wrong-gradient"),
+    ),
     "loading_keeps_the_new_biases": ("pp2", 2, "network.resume", "wrong-gradient"),
     "loading_reads_one_saved_shard": ("pp2", 2, "network.other_layout[tp2]", "wrong-gradient"),
     "fsdp1_does_not_divide": ("fsdp1", 2, "equivalence.step[sgd]", "wrong-gradient"),

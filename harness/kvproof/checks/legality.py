@@ -15,6 +15,7 @@ _SHAPES = {  # of each weight: vocabulary, width, hidden and experts
     "embedding": ("vw",),
     "gain": ("w",),
     "norm": ("w",),
+    "layer_norm": ("w", "w"),
     "mlp": ("hw", "h", "wh", "w"),
     "experts": ("eww",),
     "counter": ("1",),
@@ -60,6 +61,8 @@ def _network(scenario: training.TrainingScenario, network: training.Network) -> 
                 yield f"{name!r} cannot be a {parameter.role} parameter in a {layer.form} layer"
         if network.routes > lengths.get("e", network.routes):
             yield f"there are {network.routes} routes, and {lengths['e']} experts"
+    if network.padding is not None and network.padding >= lengths.get("v", 0):
+        yield f"the padding token {network.padding} is not in the vocabulary"
     if network.ignores and network.loss != "cross_entropy":
         yield "only cross_entropy ignores labels"
     if scenario.multi_precision or scenario.compression or scenario.refused:

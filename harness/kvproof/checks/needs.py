@@ -29,7 +29,7 @@ _TRAINING_OPERATIONS = {
     training.Evaluate: "evaluate",
     Die: "dead_peers",
 }
-_LAYERS = {"norm": "rms_norm", "experts": "experts", "counter": "counter"}
+_LAYERS = {"norm": "rms_norm", "layer_norm": "layer_norm", "experts": "experts", "counter": "counter"}
 
 
 def _optimizer(optimizer: Optimizer) -> Iterator[str]:
@@ -99,6 +99,8 @@ def _network(network: training.Network) -> Iterator[str]:
     yield from (_LAYERS[layer.form] for layer in network.layers if layer.form in _LAYERS)
     if network.loss != "linear":
         yield "losses"
+    if network.padding is not None:
+        yield "padding_token"
 
 
 def _batch_sizes(scenario: training.TrainingScenario) -> Iterator[int]:

@@ -67,6 +67,9 @@ class NetworkPlan(TrainingPlan):
             return [ops.Parameter(name, ArraySpec((1,)), role="buffer")], unit
         if form == "experts":
             return [self._drawn(name, (sizes.experts, sizes.width, sizes.width))], unit / 2
+        if form == "layer_norm":
+            gain, unit = self._layer("norm", f"{name}.gain", unit)
+            return [*gain, self._drawn(f"{name}.bias", (sizes.width,), 1, 2)], unit
         if form in ("gain", "norm"):
             return [self._drawn(name, (sizes.width,), 1, 2, 1.0 if unit < 0.25 else 0.5)], unit / (1 + (unit >= 0.25))
         return [self._drawn(name, (sizes.vocabulary, sizes.width), -2, 2, 1.0)], unit
@@ -102,18 +105,20 @@ class NetworkPlan(TrainingPlan):
         loss: Any = "linear",
         ignores: bool = False,
         routes: int = 0,
+        padding: int | None = None,
         also: Sequence[ops.Quantity] = ("gradients",),
         **options: Any,
     ) -> ops.TrainingScenario:
         """By default the last expert gets no tokens."""
         layers, parameters = self.model(tied=tied, frozen=frozen)
+        routes = routes or self.sizes.experts - 1
         return self.scenario(
             gentle(OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer),
             *(operations or (self.train(2, size=1),)),
             site=on_worker(self.context),
             parameters=parameters,
             also=also,
-            network=ops.Network(tuple(layers), self.sizes.length, loss, ignores, routes or self.sizes.experts - 1),
+            network=ops.Network(tuple(layers), self.sizes.length, loss, ignores, routes, padding),
             **options,
         )
 

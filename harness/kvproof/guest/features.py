@@ -98,6 +98,8 @@ DECLARED = {
     "resize": "loading a checkpoint on another number of devices",
     "network": "a network of an embedding, gains, MLPs and a head, with the linear loss",
     "rms_norm": "a network's norm layer",
+    "layer_norm": "a network's norm layer that takes the mean out, and adds a bias",
+    "padding_token": "a token whose row of a network's embedding is not trained",
     "experts": "a network's routed experts",
     "counter": "a network's layer that counts its samples in a buffer",
     "shared_weights": "two of a network's inner layers that have the same weight",

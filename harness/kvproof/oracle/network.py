@@ -20,6 +20,7 @@ class _Rows:
     texts: Mapping[str, NDArray[Any]]
     bits: int
     devices: int  # a sum may be spread over so many
+    padding: int | None
 
     def exact(self, values: NDArray[np.generic] | float) -> Ball:
         return Ball.of(values, self.bits)
@@ -37,7 +38,8 @@ class _Rows:
 
 def _embedding(rows: _Rows, x: Ball, table: Ball) -> _Applied:
     tokens = rows.one_hot("tokens", len(table.mid))
-    return contract("nv,vw->nw", tokens, table), lambda dy: (dy, [contract("nv,nw->vw", tokens, dy)])
+    trained = rows.exact(tokens.mid * (np.arange(len(table.mid)) != rows.padding))
+    return contract("nv,vw->nw", tokens, table), lambda dy: (dy, [contract("nv,nw->vw", trained, dy)])
 
 
 def _gain(rows: _Rows, x: Ball, gain: Ball) -> _Applied:
@@ -56,6 +58,23 @@ def _norm(rows: _Rows, x: Ball, gain: Ball) -> _Applied:
         return contract("nw,n->nw", gained - along, scale), [contract("nw,nw->w", normed, dy)]
 
     return normed * gain, backward
+
+
+def _layer_norm(rows: _Rows, x: Ball, gain: Ball, bias: Ball) -> _Applied:
+    """A kernel may take the mean out after it multiplies, so the bound follows a row's size, and not its spread's."""
+    width = len(gain.mid)
+
+    def centred(values: Ball) -> Ball:
+        mean = contract("n,w->nw", rows.summed("nw->n", values) / width, rows.exact(np.ones(width)))
+        return values.inexact(4) - mean.inexact(4)
+
+    normed, back = _norm(rows, centred(x), gain)
+
+    def backward(dy: Ball) -> tuple[Ball, Sequence[Ball]]:
+        dx, (of_gain,) = back(dy)
+        return centred(dx), [of_gain, rows.summed("nw->w", dy)]
+
+    return rows.added(normed, bias), backward
 
 
 def _mlp(rows: _Rows, x: Ball, column: Ball, column_bias: Ball, row: Ball, row_bias: Ball) -> _Applied:
@@ -97,6 +116,7 @@ _LAYERS: dict[str, Callable[..., _Applied]] = {
     "embedding": _embedding,
     "gain": _gain,
     "norm": _norm,
+    "layer_norm": _layer_norm,
     "mlp": _mlp,
     "experts": _experts,
     "counter": _counter,
@@ -137,7 +157,7 @@ def gradients(
     `shares` says how much each text counts. Unless `exact`, a system divides by numbers that round.
     """
     flat = {name: values.reshape(-1, *values.shape[2:]) for name, values in texts.items()}
-    rows = _Rows(flat, next(iter(weights.values())).bits, devices)
+    rows = _Rows(flat, next(iter(weights.values())).bits, devices, network.padding)
     x, backwards = rows.exact(0.0), []
     for layer in network.layers:
         x, backward = _LAYERS[layer.form](rows, x, *(weights[name] for name in layer.weights))

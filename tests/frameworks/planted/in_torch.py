@@ -10,9 +10,9 @@ from torch.distributed import _functional_collectives, pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.checkpoint import default_planner
 from torch.distributed.fsdp import _runtime_utils
-from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param
 from torch.distributed.optim import ZeroRedundancyOptimizer as Zero
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
 from torch.distributed.tensor.parallel import loss as parallel_loss
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DistributedSampler
@@ -253,6 +253,31 @@ def uneven_shard_loses_its_last_row():
         if len(module.weight) % mesh.size():
             module.weight.data[-1] = 0
         real(style, name, module, mesh)
+
+
+def split_embedding_trains_its_padding():
+    @around(RowwiseParallel, "_apply")
+    def _(real, style, module, mesh):
+        module.padding_idx = None
+        return real(style, module, mesh)
+
+
+def sequence_style_keeps_no_bias():
+    @around(SequenceParallel, "_apply")
+    def _(real, style, module, mesh):
+        real(style, module, mesh)
+        if getattr(module, "bias", None) is not None:
+            module.bias.register_hook(torch.zeros_like)
+        return module
+
+
+def backward_gathers_the_first_weights():
+    @around(_fsdp_param.FSDPParam, "init_unsharded_param")
+    def _(real, param):
+        real(param)
+        first = vars(param).setdefault("first", param.unsharded_param.detach().clone())
+        if torch._C._current_graph_task_id() >= 0:
+            param.unsharded_param.data.copy_(first)
 
 
 def loading_keeps_the_new_biases():

@@ -28,16 +28,20 @@ def _adaptive(context: CheckContext) -> str:
     return next(filter(context.offers, ("adamw", "adam")), "momentum")
 
 
-@check("network.step", "B1 C2", _offered(momentum="sgd", adaptive="adam", norm="rms_norm"), wants=(GRADIENTS,))
+_STEPS = _offered(momentum="sgd", adaptive="adam", norm="rms_norm", layer_norm="layer_norm")
+
+
+@check("network.step", "B1 C2", _STEPS, wants=(GRADIENTS,))
 def step(context: CheckContext, variant: str) -> Scenario:
     """Each layer's gradient and weights are those of one device that holds the whole network.
 
     The devices' parts must cover each array, and agree where they overlap. A weight with no gradient fails. `adaptive`
-    takes AdamW, or Adam, and compares its state too. In `norm` the gains belong to RMS norms.
+    takes AdamW, or Adam, and compares its state too. In `norm` the gains belong to RMS norms, and in `layer-norm` to
+    norms with a bias.
     """
     plan = NetworkPlan(context)
-    if variant == "norm":
-        plan.forms[0] = plan.forms[-1] = "norm"
+    if variant in ("norm", "layer-norm"):
+        plan.forms[0] = plan.forms[-1] = variant.replace("-", "_")
     if variant == "adaptive":
         optimizer = with_any_schedule(context, _adaptive(context))
         return plan.network(optimizer, plan.train(3, size=1), also=["gradients", "state", "counts"])
@@ -61,7 +65,14 @@ def clipping(context: CheckContext, variant: str) -> Scenario:
     return plan.clipped(plan.network("sgd", tied=variant == "tied", also=["gradients", "norm"]))
 
 
-_SPECIAL = _offered(tied="tied", frozen_gain="frozen", frozen_linear="frozen", frozen_start="frozen", counter="counter")
+_SPECIAL = _offered(
+    tied="tied",
+    frozen_gain="frozen",
+    frozen_linear="frozen",
+    frozen_start="frozen",
+    counter="counter",
+    padding="padding_token",
+)
 _FROZEN = {
     "frozen-gain": ("1.gain", "4.gain"),
     "frozen-linear": ("2.mlp.column", "2.mlp.row_bias", "3.experts"),
@@ -73,11 +84,14 @@ _FROZEN = {
 def special(context: CheckContext, variant: str) -> Scenario:
     """Splitting a network leaves frozen weights frozen, a tied head tied, and buffers to the training samples.
 
-    A `counter` is a buffer that adds up the samples that pass in training, as a batch norm's statistics do.
+    A `counter` is a buffer that adds up the samples that pass in training, as a batch norm's statistics do. With
+    `padding`, one token's row of the embedding stays as it is.
     """
     plan = NetworkPlan(context)
     if variant == "counter":
         plan.forms = ["counter", *plan.forms, "counter"]
+    if variant == "padding":  # a row of the last shard, in so many texts that some have it
+        return plan.network("momentum", plan.train(2, size=4), padding=plan.sizes.vocabulary - 2)
     return plan.network(tied=variant == "tied", frozen=_FROZEN.get(variant, ()))
 
 
@@ -139,10 +153,13 @@ def uneven(context: CheckContext, size: str) -> list[Play]:
 
 
 def _tunings(context: CheckContext) -> Sequence[str]:
-    return context.offer.tunings if splits_a_network(context) else ()
+    gathers = context.offers("network") and context.layout.shard > 1
+    return context.offer.tunings if gathers or splits_a_network(context) else ()
 
 
 def _tuned(context: CheckContext) -> Sequence[str]:
+    if not splits_a_network(context):
+        return ["plain"]
     shared = {"shared": "shared_weights"} if context.layout.devices <= 2 else {}
     return _offered(plain="sgd", accumulated="accumulation", tied="tied", **shared)(context)
 
@@ -151,8 +168,9 @@ def _tuned(context: CheckContext) -> Sequence[str]:
 def tunings(context: CheckContext, tuning: str, variant: str) -> Scenario:
     """A pipeline's schedule, and other options for speed or memory, change no result.
 
-    Where layers are split, this takes the place of `equivalence.tunings`. `accumulated` clips too. In `shared`, two
-    layers in a row use one weight.
+    Where layers are split, this takes the place of `equivalence.tunings`. Where weights are only sharded it adds
+    `plain`, since a network's backward pass needs them again. `accumulated` clips too. In `shared`, two layers in a row
+    use one weight.
     """
     plan = NetworkPlan(context)
     if variant == "shared":

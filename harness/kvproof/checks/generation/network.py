@@ -12,6 +12,7 @@ from kvproof.guest.protocol import training_scenario as ops
 from kvproof.guest.protocol.scenarios import Scenario
 
 _FORMS = {"gain": "network", "mlp": "network", "experts": "experts", "norm": "rms_norm", "counter": "counter"}
+_FORMS["layer_norm"] = "layer_norm"
 _LOSSES = ("mse", "huber", "cross_entropy", "log_softmax")
 _OPTIMIZERS = ("sgd", "momentum", "nag", "adam", "adamw")
 
@@ -50,6 +51,7 @@ def network_scenario(draw: st.DrawFn, context: CheckContext) -> Scenario:
         loss=loss,
         ignores=draw(st.booleans()) and loss == "cross_entropy" and by_sample,
         routes=1 + draw(choices.REPLICA) % plan.sizes.experts,
+        padding=draw(choices.REPLICA) % plan.sizes.vocabulary if choices.uses(draw, context, "padding_token") else None,
         evaluates=choices.uses(draw, context, "evaluation_pass"),
         tuning=choices.tuning(draw, context),
         distinct_starts=choices.uses(draw, context, "common_start"),

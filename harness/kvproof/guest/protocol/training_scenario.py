@@ -53,9 +53,10 @@ class Parameter(Subscriptable):
 class Layer(Subscriptable):
     """One link of a `Network`. `weights` names its parameters, in the order in which they are listed here.
 
-    embedding  table [vocabulary, width]                  x = table[tokens]
+    embedding  table [vocabulary, width]                  x = table[tokens]. `Network.padding` gets no gradient here
     gain       gain [width]                               x = x * gain
     norm       gain [width]                               x = x / sqrt(mean(x ** 2) + NORM_EPSILON) * gain
+    layer_norm gain [width], bias [width]                 x = norm(x - mean(x)) + bias
     mlp        column [hidden, width], its bias [hidden],
                row [width, hidden], its bias [width]      x = x + relu(x @ column.T + bias) @ row.T + bias
     experts    experts [experts, width, width]            x = x + x @ experts[route].T
@@ -63,7 +64,7 @@ class Layer(Subscriptable):
     head       table [vocabulary, width]                  outputs = x @ table.T
     """
 
-    form: Literal["embedding", "gain", "norm", "mlp", "experts", "counter", "head"]
+    form: Literal["embedding", "gain", "norm", "layer_norm", "mlp", "experts", "counter", "head"]
     weights: Sequence[str]
 
 
@@ -84,6 +85,7 @@ class Network(Subscriptable):
     loss: Literal["linear", "mse", "huber", "cross_entropy", "log_softmax"] = "linear"
     ignores: bool = False
     routes: Count = 1  # each position goes to one of the first so many experts
+    padding: Index | None = None  # a token, as torch's `padding_idx`
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,10 @@ _TRAINING_LACKS = {
 }
 _FEATURES = ("float16", "bfloat16", "float64", "dead_peers", "strict_entry")
 _TRAINING_FEATURES = ("clip_norm", "clip_gradient", "skip_nonfinite", "unused", "frozen", "tied", "buffer", "resize")
-_NETWORK_FEATURES = ("network", "rms_norm", "experts", "counter", "shared_weights", "losses", "evaluation_pass")
+_NETWORK_FEATURES = (
+    *("network", "rms_norm", "layer_norm", "padding_token", "experts", "counter", "shared_weights"),
+    *("losses", "evaluation_pass"),
+)
 # Imported late: the drivers of the libraries that stand on torch load this package, and need none of them.
 _OWN_MODULES = ("collectives", "replicated", "settings", "sharded")
 

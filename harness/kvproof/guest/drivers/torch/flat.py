@@ -18,7 +18,10 @@ from kvproof.guest.drivers.torch.model import to_numpy
 if TYPE_CHECKING:
     from kvproof.guest.protocol.observations import Held
 
-TUNINGS = ("flat_parameters", "shard_grad_op+loss_scaling", "no_shard", "hybrid", "sync_every_pass+one_group")
+TUNINGS = (
+    *("flat_parameters", "shard_grad_op+loss_scaling", "no_shard", "hybrid", "sync_every_pass+one_group"),
+    *("shard_grad_op+sync_every_pass", "hybrid+sync_every_pass"),
+)
 _STRATEGIES = {"shard_grad_op": "SHARD_GRAD_OP", "no_shard": "NO_SHARD", "hybrid": "HYBRID_SHARD"}
 
 

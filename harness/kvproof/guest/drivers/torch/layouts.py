@@ -81,7 +81,7 @@ def kvstores(fsdp2: KVStore) -> dict[str, KVStore]:
         "pp2": composed({"pipeline": 2}, (*pipeline.TUNINGS, "scale_grads"), ["tp2"]),
         "pp4": composed({"pipeline": 4}, pipeline.TUNINGS, lacks=_left_to("pp2", "separate_parameters", *_BY_SCHEDULE)),
         "ep2": composed({"expert": 2}, expert_parallel.TUNINGS, ["fsdp2"], _left_to("fsdp2", "separate_parameters")),
-        "fsdp2-tp2": composed({"shard": REST, "tensor": 2}, loads=["fsdp2"], trainer=SequenceParallel),
+        "fsdp2-tp2": composed({"shard": REST, "tensor": 2}, ["wide_reduction"], ["fsdp2"], trainer=SequenceParallel),
         "fsdp2-ep2": composed({"shard": REST, "expert": 2}, lacks=_left_to("fsdp2", "separate_parameters", "losses")),
         "ddp-pp2": composed(
             {"data": REST, "pipeline": 2},
@@ -90,7 +90,7 @@ def kvstores(fsdp2: KVStore) -> dict[str, KVStore]:
         ),
         "fsdp2-pp2": composed(
             {"shard": REST, "pipeline": 2},
-            ["interleaved", "zero_bubble", "zbv+one_group", "dualpipev+keep_after_forward"],
+            ["interleaved", "zero_bubble", "zbv+one_group", "dualpipev+keep_after_forward", "gpipe+wide_reduction"],
             ["fsdp2"],
             staged,
         ),

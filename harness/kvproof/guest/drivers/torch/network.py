@@ -42,14 +42,16 @@ class Counter(nn.Module):
         return x.clone()
 
 
-def _module(layer: Layer, shape: Sequence[int]) -> Any:
+def _module(layer: Layer, shape: Sequence[int], padding: int | None) -> Any:
     """Return a layer's module, whose weights are yet to be set."""
     if layer.form == "embedding":
-        return nn.Embedding(*shape)
+        return nn.Embedding(*shape, padding_idx=padding)
     if layer.form == "head":
         return nn.Linear(shape[1], shape[0], bias=False)
     if layer.form == "norm":
         return nn.RMSNorm(shape, eps=NORM_EPSILON)
+    if layer.form == "layer_norm":
+        return nn.LayerNorm(shape, eps=NORM_EPSILON)
     if layer.form == "mlp":
         return Mlp(shape[1], shape[0])
     return {"gain": Gain, "experts": Experts, "counter": Counter}[layer.form]()
@@ -76,11 +78,12 @@ class Network(Weights):
         assert setup.network is not None
         self.spec = setup.network
         parameters = {each.name: each for each in setup.parameters}
-        self.layers = nn.ModuleList(_module(each, parameters[each.weights[0]].start.shape) for each in self.spec.layers)
+        self.layers = nn.ModuleList(
+            _module(each, parameters[each.weights[0]].start.shape, self.spec.padding) for each in self.spec.layers
+        )
         for layer, module in zip(self.spec.layers, self.layers):
-            places = [(module, "weight")]
-            if layer.form == "mlp":
-                places = [(part, key) for part in (module.column, module.row) for key in ("weight", "bias")]
+            parts = (module.column, module.row) if layer.form == "mlp" else (module,)
+            places = [(part, key) for part in parts for key in ("weight", "bias")]
             self.places.update(zip(layer.weights, places))
         for name, (module, key) in self.places.items():
             each = parameters[name]

@@ -78,6 +78,8 @@ class Parallel(Checkpointed):
         release.require_fsdp2(self.device)
         mesh = self._mesh["shard"] if layout.expert == 1 else parts.mesh(self.device.type, Layout(shard=layout.devices))
         options = {"mesh": mesh, **({"reshard_after_forward": False} if "keep_after_forward" in self.tunings else {})}
+        if "wide_reduction" in self.tunings:
+            options["mp_policy"] = fsdp.MixedPrecisionPolicy(reduce_dtype=torch.float64)
         tied = {name for tie in self._ties() for name in tie}
         apart = [n for n in numbers if n not in self._experts and tied.isdisjoint(self._names[n])]
         for number in apart[::2] if "one_group" not in self.tunings else ():  # the stage's group takes the others

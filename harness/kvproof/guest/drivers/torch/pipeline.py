@@ -34,7 +34,8 @@ class Stage(torch.nn.Module):
         self.layers = torch.nn.ModuleDict({str(number): model.layers[number] for number in numbers})
         self._through = model.through
 
-    def forward(self, x: Any, **batch: Any) -> Any:
+    def forward(self, x: Any, routes: Any = None, **batch: Any) -> Any:
+        batch = batch if routes is None else {"texts": {"routes": routes}}
         for number in self.layers:
             x = self._through(int(number), x, batch)
         return x.clone()  # a split backward pass refuses a view, which a DTensor's local tensor is
@@ -83,5 +84,6 @@ class Pipeline:
         schedule = self._schedule_for(len(x))
         last = {"target": torch.arange(len(x), device=x.device), "losses": losses}
         has_last = len(self.places) - 1 in self.own
-        (schedule.step if learns else schedule.eval)(*[x] * (0 in self.own), **(last if has_last else {}), **batch)
+        keywords = {"routes": batch["texts"]["routes"]} if "texts" in batch else batch  # plain, as a mask is, or nested
+        (schedule.step if learns else schedule.eval)(*[x] * (0 in self.own), **(last if has_last else {}), **keywords)
         return sum(each.item() for each in losses) / (self._pieces if self._scales else 1) if has_last else None

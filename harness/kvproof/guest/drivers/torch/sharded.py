@@ -25,6 +25,7 @@ TUNINGS = (  # FSDP2 is slow on the CPU, so options that act in different places
     "group_per_layer+keep_after_forward",
     "keep_between_passes+sum_reduction",
     "wide_reduction",
+    "reshard_to_pairs",
     "hybrid",
     "hybrid+scatter_every_pass",
 )
@@ -61,6 +62,8 @@ class Sharded(Checkpointed):
             options["mp_policy"] = self._precision()
         if "keep_after_forward" in self.tunings:
             options["reshard_after_forward"] = False
+        if "reshard_to_pairs" in self.tunings and self.world.ranks > 2 and self.world.ranks % 2 == 0:
+            options["reshard_after_forward"] = 2
         for module in (*self._groups(), self.model):
             fsdp.fully_shard(module, **options)
             if "sum_reduction" in self.tunings:
