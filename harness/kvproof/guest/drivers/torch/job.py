@@ -82,6 +82,9 @@ def join(world: World, *, launched: bool = False) -> int:
         torch.cuda.set_device(device(world))
     else:
         torch.set_num_threads(1)
+        # Where ranks share cores, gloo's reader would preempt the thread that holds its lock, and then spin on that.
+        with contextlib.suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # The TCP store listens on every address, whatever MASTER_ADDR says. A file serves for one rendezvous only.
     place = "env://" if launched else f"file://{world.folder}/rendezvous-{next(_rendezvous_numbers)}"
     with _backend(world, launched=launched) as backend:
