@@ -1,6 +1,7 @@
-"""`ScheduleDualPipeV.eval` fails an assertion, since its overlapped steps run their backward half all the same.
+"""A V schedule's `eval` fails an assertion, as a stage hands a gradient to the one before it on the same rank.
 
-Seen in torch 2.13.0. Run: python torch_dualpipev_eval.py   (exits 1 if the defect shows)
+Seen in torch 2.13.0, with `ScheduleZBVZeroBubble` too.
+Run: python torch_dualpipev_eval.py   (exits 1 if the defect shows)
 """
 
 import torch
