@@ -25,7 +25,7 @@ def _before_and_after(step: Comparison) -> tuple[Vector, Vector] | None:
     return step.actual[step.only(clipped)], final.actual[step.only(clipped)]
 
 
-def _finding(step: Comparison, message: str, seen: str, due: str, pattern: str) -> Finding:
+def _clipping_differs(step: Comparison, message: str, seen: str, due: str, pattern: str) -> Finding:
     where = place(f"step {step.index + 1}", step.sites.get("clip", ""))
     return Finding("fail", "clipping-differs", message, where, seen, due, pattern)
 
@@ -45,7 +45,7 @@ def _miscounted(step: Comparison, names: list[str], squares: Vector) -> Finding 
             if spread(np.where(np.isin(names, kind), times, 1.0)) < _FITS:
                 message = f"the norm that is clipped counts {some(kind)} {times:.3g} x as often as the other weights"
                 pattern = "add up the squares of all shards and stages, and those of a weight that ranks share once"
-                return _finding(step, message, "", "each element counted once", pattern)
+                return _clipping_differs(step, message, "", "each element counted once", pattern)
     return None
 
 
@@ -61,7 +61,7 @@ def judge(steps: list[Comparison]) -> Finding | None:
         if error > 4 * step.floor:
             message = "clipping scales the model's parts by different factors"
             seen = f"{error:.2g} (relative) from any one factor"
-            return _finding(step, message, seen, "one factor", explanations.WHOLE_NORM)
+            return _clipping_differs(step, message, seen, "one factor", explanations.WHOLE_NORM)
         squares = {name: each for own in step.ranks for clip in own.clips for name, each in clip.squares.items()}
         if factor < 1 - _MISFITS and all(own.before_clip.keys() <= squares.keys() for own in step.ranks):
             rows.append({name: factor**2 * float(np.frombuffer(each)[0]) for name, each in squares.items()})
